@@ -1,0 +1,58 @@
+PYTHON ?= python3
+# UNITY=OFF recompiles one file instead of its folder after an edit, and is remembered.
+UNITY ?=
+JOBS ?= $(shell nproc)
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
+
+.PHONY: setup demo test lint format sanitize bench clean
+
+setup: .venv/ready
+	@if [ ! -f build/dev/build.ninja ] || [ -n "$(UNITY)" ]; then \
+	  cmake -S . -B build/dev -G Ninja -DANYPU_DEVELOP=ON -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python" \
+	    -DCMAKE_INSTALL_MESSAGE=NEVER $(if $(UNITY),-DANYPU_UNITY=$(UNITY)); fi
+	@cmake --build build/dev -j $(JOBS)
+	@cmake --install build/dev --prefix python >/dev/null
+
+# The package is installed without its native parts, which the rule above puts beside the sources.
+.venv/ready: requirements-dev.txt pyproject.toml scripts/install-system-packages.sh
+	bash scripts/install-system-packages.sh
+	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet -r requirements-dev.txt
+	.venv/bin/python -m pip install --quiet --no-build-isolation --no-deps -C wheel.cmake=false -e .
+	touch $@
+
+demo: setup
+	anypu run examples/train_transformer.py
+
+test: setup
+	cmake --build build/dev -j $(JOBS) --target cpp_tests
+	ctest --test-dir build/dev --output-on-failure --no-tests=error
+	pytest
+
+lint: setup
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff format --check .
+	ruff check .
+	mypy
+	bash scripts/clang-tidy.sh
+
+format: .venv/ready
+	clang-format -i $(CXX_FILES)
+	ruff format .
+	ruff check --fix .
+
+sanitize: sanitize-thread sanitize-address,undefined
+
+sanitize-%: .venv/ready
+	cmake -S . -B build/$@ -G Ninja -DANYPU_DEVELOP=ON -DANYPU_WITH_TORCH=OFF -DANYPU_SANITIZE=$*
+	cmake --build build/$@ -j $(JOBS) --target cpp_tests
+	ctest --test-dir build/$@ --output-on-failure --no-tests=error
+
+# Every bench/bench_*.py prints one table.
+bench: setup
+	@for script in bench/bench_*.py; do python $$script || exit; done
+
+clean:
+	rm -rf build python/anypu/lib python/anypu/include python/anypu/_build_info.py python/*/*.so

@@ -1,0 +1,1 @@
+"""The command line and the pytest plug-in. Kept outside `anypu` so that they start without PyTorch."""

@@ -1,0 +1,1 @@
+"""Switches the `npu` device on for a test suite."""

@@ -1,0 +1,23 @@
+# The layers without PyTorch. They build in seconds and run under the sanitizers.
+set(core_folders runtime collectives numerics)
+add_library(anypu_core OBJECT)
+anypu_add_sources(anypu_core ${core_folders})
+target_link_libraries(anypu_core PUBLIC Threads::Threads)
+
+if(NOT ANYPU_WITH_TORCH)
+  return()
+endif()
+
+# libanypu: everything but the bindings. Loading it changes nothing in PyTorch.
+add_library(anypu SHARED)
+add_library(anypu::anypu ALIAS anypu)
+anypu_add_sources(anypu portable distributed npu tensor_numerics)
+target_include_directories(anypu PUBLIC "${PROJECT_SOURCE_DIR}/include")
+target_compile_definitions(anypu PRIVATE AT_PER_OPERATOR_HEADERS)
+target_link_libraries(anypu PUBLIC anypu::torch PRIVATE anypu_core ${CMAKE_DL_LIBS})
+target_link_options(anypu PRIVATE -Wl,--no-undefined -Wl,-Bsymbolic-functions)
+anypu_precompile(anypu <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/Context.h> <torch/library.h>)
+set_target_properties(anypu PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
+
+include(../cmake/Bindings.cmake)
+include(../cmake/Package.cmake)

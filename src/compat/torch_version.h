@@ -1,0 +1,6 @@
+#pragma once
+
+#include <torch/version.h>
+
+// Every difference between the supported PyTorch versions is settled in this header.
+#define ANYPU_TORCH_AT_LEAST(major, minor) (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= (major) * 100 + (minor))
