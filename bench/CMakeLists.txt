@@ -1,0 +1,7 @@
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_FOUND)
+  add_executable(collectives_vs_mpi collectives_vs_mpi.cpp)
+  target_include_directories(collectives_vs_mpi PRIVATE "${PROJECT_SOURCE_DIR}/src")
+  target_link_libraries(collectives_vs_mpi PRIVATE anypu_core MPI::MPI_CXX)
+endif()

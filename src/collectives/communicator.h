@@ -1,0 +1,58 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "collectives/group.h"
+#include "collectives/mailbox.h"
+#include "collectives/reduce.h"
+#include "collectives/steps.h"
+
+namespace anypu::collectives {
+
+// One rank's end of a group. Collectives block, and run one at a time; group() and mailbox() are thread-safe.
+// A list of blocks has one for each rank. Reductions combine in rank order, so their bits depend on nothing
+// but the inputs. Bad arguments throw std::invalid_argument, and faults of the group throw GroupError.
+class Communicator {
+ public:
+  using Blocks = std::span<const Block>;
+
+  // Blocks until all ranks have joined.
+  Communicator(Store& store, GroupOptions options);
+
+  Group& group() { return group_; }
+  Mailbox& mailbox() { return mailbox_; }
+  // For the collectives that follow.
+  void set_timeout(Timeout timeout) { steps_.set_timeout(timeout); }
+
+  void barrier();
+  void broadcast(Block data, DataType type, int root);
+  // `output` may be the input.
+  void all_reduce(Block input, void* output, DataType type, Reduction reduction);
+  void reduce(Block input, void* output, DataType type, Reduction reduction, int root);
+  // The input may be this rank's output.
+  void all_gather(Block input, Blocks outputs, DataType type);
+  // The output may be this rank's input.
+  void reduce_scatter(Blocks inputs, Block output, DataType type, Reduction reduction);
+  void all_to_all(Blocks inputs, Blocks outputs, DataType type);
+  // The list is read on the root only.
+  void gather(Block input, Blocks outputs, DataType type, int root);
+  void scatter(Blocks inputs, Block output, DataType type, int root);
+
+ private:
+  void reduce_to(int reader, const Signature& signature, Block input, void* output);
+  void exchange(const Signature& signature, Blocks inputs, Blocks outputs);
+  // Reduces the bytes at `offset` of the others' payloads with this rank's own.
+  void reduce_incoming(ReduceKernel kernel, size_t offset, std::span<const std::byte> own, std::byte* output);
+  void check_root(int root) const;
+  void check_list(Blocks blocks) const;
+
+  Group group_;
+  Steps steps_;
+  Mailbox mailbox_;
+  const int rank_;
+  const int size_;
+  std::vector<const std::byte*> sources_;
+};
+
+}  // namespace anypu::collectives
