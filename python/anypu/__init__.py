@@ -1,6 +1,61 @@
 """Write PyTorch code once for any accelerator."""
 
-from . import _native as _native
-from ._build_info import VERSION as __version__
+# First, because importing PyTorch may autoload a back end that imports this package's modules.
+import torch as _torch  # noqa: F401
 
-__all__ = ["__version__"]
+from . import dist
+from ._build_info import VERSION as __version__
+from ._device import (
+    DeviceProperties,
+    Memory,
+    Precision,
+    device,
+    device_count,
+    device_index,
+    device_name,
+    device_properties,
+    device_type,
+    empty_cache,
+    is_available,
+    manual_seed,
+    memory,
+    parse_device,
+    precision,
+    reset_peak_memory,
+    rng_state,
+    set_device,
+    set_precision,
+    set_rng_state,
+    synchronize,
+)
+from ._streams import create_event, create_stream, current_stream, use_stream
+
+__all__ = [
+    "DeviceProperties",
+    "Memory",
+    "Precision",
+    "__version__",
+    "create_event",
+    "create_stream",
+    "current_stream",
+    "device",
+    "device_count",
+    "device_index",
+    "device_name",
+    "device_properties",
+    "device_type",
+    "dist",
+    "empty_cache",
+    "is_available",
+    "manual_seed",
+    "memory",
+    "parse_device",
+    "precision",
+    "reset_peak_memory",
+    "rng_state",
+    "set_device",
+    "set_precision",
+    "set_rng_state",
+    "synchronize",
+    "use_stream",
+]

@@ -1,0 +1,1 @@
+"""Drop-in replacements for the device helper files of three training frameworks."""
