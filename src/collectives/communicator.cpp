@@ -15,9 +15,23 @@ Bytes window(Block block, DataType type, size_t offset, size_t limit) {
   return {static_cast<std::byte*>(block.data) + offset, std::min(limit, bytes - offset)};
 }
 
-void fill(Bytes to, const std::byte* from) {
-  if (!to.empty() && to.data() != from) std::memmove(to.data(), from, to.size());
-}
+// Copies into the outputs of one collective.
+class Filler {
+ public:
+  Filler() = default;
+  Filler(std::span<const Block> outputs, DataType type) {
+    size_t count = 0;
+    for (const Block& block : outputs) count += block.count;
+    copy_ = copy_kernel(count * size_of(type));
+  }
+
+  void operator()(Bytes to, const std::byte* from) const {
+    if (!to.empty() && to.data() != from) copy_(to.data(), from, to.size());
+  }
+
+ private:
+  CopyKernel copy_ = copy_kernel();
+};
 
 ReduceKernel require_kernel(DataType type, Reduction reduction) {
   if (const ReduceKernel kernel = find_reduce_kernel(type, reduction)) return kernel;
@@ -51,6 +65,7 @@ void Communicator::broadcast(Block data, DataType type, int root) {
   check_root(root);
   steps_.begin({.count = data.count, .root = root, .operation = Operation::kBroadcast, .type = type});
   const size_t chunk = group_.layout().payload_bytes();
+  const Filler fill({&data, 1}, type);
   size_t offset = 0;
   do {
     const Bytes part = window(data, type, offset, chunk);
@@ -90,26 +105,29 @@ void Communicator::reduce_to(int reader, const Signature& signature, Block input
   // rank's own slice, its result for the chunk before.
   const size_t slice = std::min(group_.layout().slice_bytes(), round_up(bytes / size_ + 1, kCacheLine));
   const size_t chunk = slice * size_;
+  // The output is usually the input, which has just been read into the cache.
+  const Filler fill;
   const Block result{output, wants_result ? input.count : 0};
   for (size_t offset = 0; offset < bytes + chunk; offset += chunk) {
     for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_) steps_.put(peer * slice, window(input, type, offset + peer * slice, slice), peer);
+      if (peer != rank_)
+        steps_.put(slot(rank_, peer) * slice, window(input, type, offset + peer * slice, slice), peer);
     }
     steps_.publish();
     steps_.await();
     for (int peer = 0; peer < size_ && offset > 0; ++peer) {
       if (peer == rank_) continue;
-      fill(window(result, type, offset - chunk + peer * slice, slice), steps_.incoming(peer) + peer * slice);
+      fill(window(result, type, offset - chunk + peer * slice, slice), steps_.incoming(peer));
     }
     const size_t mine = rank_ * slice;
     const Bytes own = window(input, type, offset + mine, slice);
     if (own.empty()) continue;
     std::byte* reduced = wants_result ? static_cast<std::byte*>(output) + offset + mine : nullptr;
-    reduce_incoming(kernel, mine, own, wants_result ? reduced : steps_.outgoing() + mine);
+    reduce_incoming(kernel, slice, own, wants_result ? reduced : steps_.outgoing());
     if (!wants_result) {
-      steps_.expose(steps_.outgoing() + mine, own.size(), reader);
+      steps_.expose(steps_.outgoing(), own.size(), reader);
     } else if (reader != rank_) {
-      steps_.put(mine, {reduced, own.size()}, reader);
+      steps_.put(0, {reduced, own.size()}, reader);
     }
   }
 }
@@ -118,7 +136,8 @@ void Communicator::all_gather(Block input, Blocks outputs, DataType type) {
   check_list(outputs);
   steps_.begin({.operation = Operation::kAllGather, .type = type},
                [&](int peer) { return PairCounts{input.count, outputs[peer].count}; });
-  const size_t chunk = group_.layout().payload_bytes();
+  const size_t chunk = group_.layout().slice_bytes() * std::max(size_ / 2, 1);
+  const Filler fill(outputs, type);
   size_t offset = 0;
   do {
     const Bytes own = window(input, type, offset, chunk);
@@ -141,11 +160,12 @@ void Communicator::reduce_scatter(Blocks inputs, Block output, DataType type, Re
   size_t offset = 0;
   do {
     for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_) steps_.put(peer * slice, window(inputs[peer], type, offset, slice), peer);
+      if (peer != rank_)
+        steps_.put(slot(rank_, peer) * slice, window(inputs[peer], type, offset, slice), peer);
     }
     steps_.publish();
     steps_.await();
-    reduce_incoming(kernel, rank_ * slice, window(inputs[rank_], type, offset, slice),
+    reduce_incoming(kernel, slice, window(inputs[rank_], type, offset, slice),
                     window(output, type, offset, slice).data());
   } while ((offset += slice) < std::max(steps_.largest_pair_count(), output.count) * size_of(type));
 }
@@ -177,11 +197,13 @@ void Communicator::exchange(const Signature& signature, Blocks inputs, Blocks ou
   check_list(outputs);
   steps_.begin(signature, [&](int peer) { return PairCounts{inputs[peer].count, outputs[peer].count}; });
   const DataType type = signature.type;
+  const Filler fill(outputs, type);
   const size_t slice = group_.layout().slice_bytes();
   size_t offset = 0;
   do {
     for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_) steps_.put(peer * slice, window(inputs[peer], type, offset, slice), peer);
+      if (peer != rank_)
+        steps_.put(slot(rank_, peer) * slice, window(inputs[peer], type, offset, slice), peer);
     }
     steps_.publish();
     const Bytes own = window(inputs[rank_], type, offset, slice);
@@ -189,7 +211,7 @@ void Communicator::exchange(const Signature& signature, Blocks inputs, Blocks ou
     steps_.await();
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
-      fill(window(outputs[peer], type, offset, slice), steps_.incoming(peer) + rank_ * slice);
+      fill(window(outputs[peer], type, offset, slice), steps_.incoming(peer) + slot(peer, rank_) * slice);
     }
   } while ((offset += slice) < steps_.largest_pair_count() * size_of(type));
   // What a rank keeps may be more than any rank sends.
@@ -197,9 +219,9 @@ void Communicator::exchange(const Signature& signature, Blocks inputs, Blocks ou
   fill(window(outputs[rank_], type, offset, rest.size()), rest.data());
 }
 
-void Communicator::reduce_incoming(ReduceKernel kernel, size_t offset, std::span<const std::byte> own,
+void Communicator::reduce_incoming(ReduceKernel kernel, size_t slice, std::span<const std::byte> own,
                                    std::byte* output) {
-  for (int peer = 0; peer < size_; ++peer) sources_[peer] = steps_.incoming(peer) + offset;
+  for (int peer = 0; peer < size_; ++peer) sources_[peer] = steps_.incoming(peer) + slot(peer, rank_) * slice;
   sources_[rank_] = own.data();
   kernel(output, sources_, own.size());
 }

@@ -42,8 +42,10 @@ class Communicator {
  private:
   void reduce_to(int reader, const Signature& signature, Block input, void* output);
   void exchange(const Signature& signature, Blocks inputs, Blocks outputs);
-  // Reduces the bytes at `offset` of the others' payloads with this rank's own.
-  void reduce_incoming(ReduceKernel kernel, size_t offset, std::span<const std::byte> own, std::byte* output);
+  // Which slice of the payload of `from` is meant for `to`. A rank's own is the first.
+  size_t slot(int from, int to) const { return to >= from ? to - from : to - from + size_; }
+  // Reduces this rank's slices of the others' payloads with its own data.
+  void reduce_incoming(ReduceKernel kernel, size_t slice, std::span<const std::byte> own, std::byte* output);
   void check_root(int root) const;
   void check_list(Blocks blocks) const;
 

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "collectives/half.h"
+#include "collectives/float16.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -14,105 +14,129 @@ namespace {
 
 using Sources = std::span<const std::byte* const>;
 
-// A format says how N stored elements become accumulators, and back.
+template <class T, size_t N>
+using Lanes [[gnu::vector_size(N * sizeof(T))]] = T;
+
+// A format says how N stored elements become accumulators, and back. Vectors pass by reference, because
+// the way to pass them by value depends on the instruction set.
 template <class T>
 struct Plain {
   using Stored = T;
   using Wide = T;
   template <size_t N>
-  static void load(Wide* to, const Stored* from) {
-    for (size_t i = 0; i < N; ++i) to[i] = from[i];
+  static void load(Lanes<Wide, N>& to, const Stored* from) {
+    std::memcpy(&to, from, sizeof(to));
   }
   template <size_t N>
-  static void store(Stored* to, const Wide* from) {
-    for (size_t i = 0; i < N; ++i) to[i] = from[i];
+  static void store(Stored* to, const Lanes<Wide, N>& from) {
+    std::memcpy(to, &from, sizeof(from));
   }
 };
 
-template <float (*widen)(uint16_t), uint16_t (*narrow)(float)>
-struct Half {
+struct BFloat16 {
   using Stored = uint16_t;
   using Wide = float;
   template <size_t N>
-  static void load(Wide* to, const Stored* from) {
-    for (size_t i = 0; i < N; ++i) to[i] = widen(from[i]);
+  static void load(Lanes<Wide, N>& to, const Stored* from) {
+    Lanes<Stored, N> narrow;
+    std::memcpy(&narrow, from, sizeof(narrow));
+    const auto bits = __builtin_convertvector(narrow, Lanes<uint32_t, N>) << 16;
+    std::memcpy(&to, &bits, sizeof(to));
   }
+  // Rounds to nearest even. A NaN that came from bfloat16 or from arithmetic has no low bits, and stays one.
   template <size_t N>
-  static void store(Stored* to, const Wide* from) {
-    for (size_t i = 0; i < N; ++i) to[i] = narrow(from[i]);
+  static void store(Stored* to, const Lanes<Wide, N>& from) {
+    Lanes<uint32_t, N> bits;
+    std::memcpy(&bits, &from, sizeof(bits));
+    const auto narrow = __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, Lanes<Stored, N>);
+    std::memcpy(to, &narrow, sizeof(narrow));
   }
 };
-using BFloat16 = Half<from_bfloat16, to_bfloat16>;
-using Float16 = Half<from_float16, to_float16>;
 
-template <Reduction kReduction, class T>
-T combine(T a, T b) {
+struct Float16 {
+  using Stored = uint16_t;
+  using Wide = float;
+  template <size_t N>
+  static void load(Lanes<Wide, N>& to, const Stored* from) {
+    for (size_t i = 0; i < N; ++i) to[i] = from_float16(from[i]);
+  }
+  template <size_t N>
+  static void store(Stored* to, const Lanes<Wide, N>& from) {
+    for (size_t i = 0; i < N; ++i) to[i] = to_float16(from[i]);
+  }
+};
+
+template <Reduction kReduction, class Vector>
+void combine(Vector& total, const Vector& next) {
   using enum Reduction;
-  // Unsigned arithmetic wraps where signed arithmetic would be undefined.
-  using Ring = std::conditional_t<std::is_floating_point_v<T>, T,
-                                  std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>>;
   if constexpr (kReduction == kSum || kReduction == kAverage) {
-    return static_cast<T>(static_cast<Ring>(a) + static_cast<Ring>(b));
+    total += next;
   } else if constexpr (kReduction == kProduct) {
-    return static_cast<T>(static_cast<Ring>(a) * static_cast<Ring>(b));
+    total *= next;
   } else if constexpr (kReduction == kMin || kReduction == kMax) {
-    const T best = (kReduction == kMin ? b < a : b > a) ? b : a;
-    if constexpr (std::is_floating_point_v<T>) return __builtin_isnan(b) ? b : best;
-    return best;
+    // NOLINTNEXTLINE(misc-redundant-expression): only NaN differs from itself.
+    total = ((kReduction == kMin ? next < total : next > total) | (next != next)) ? next : total;
   } else if constexpr (kReduction == kAnd) {
-    return a & b;
+    total &= next;
   } else if constexpr (kReduction == kOr) {
-    return a | b;
+    total |= next;
   } else {
-    return a ^ b;
+    total ^= next;
   }
 }
 
-// One vector's worth of elements, for which the accumulators stay in a register.
-template <class Format, Reduction kReduction, size_t N>
-void reduce_lanes(std::byte* output, Sources sources, size_t offset) {
+// Reduces kVectors vectors of N elements at a time, in registers, for as long as that many are left.
+template <class Format, Reduction kReduction, size_t N, size_t kVectors>
+size_t reduce_from(size_t offset, std::byte* output, Sources sources, size_t bytes) {
   using Stored = typename Format::Stored;
   using Wide = typename Format::Wide;
-  Wide total[N];
-  Format::template load<N>(total, reinterpret_cast<const Stored*>(sources[0] + offset));
-  for (const std::byte* source : sources.subspan(1)) {
-    Wide next[N];
-    Format::template load<N>(next, reinterpret_cast<const Stored*>(source + offset));
+  constexpr size_t kStride = kVectors * N * sizeof(Stored);
+  for (; offset + kStride <= bytes; offset += kStride) {
+    const auto load = [&](Lanes<Wide, N>& to, const std::byte* source, size_t vector) {
+      Format::template load<N>(to, reinterpret_cast<const Stored*>(source + offset) + vector * N);
+    };
+    Lanes<Wide, N> totals[kVectors], next;
 #pragma GCC unroll 4
-    for (size_t i = 0; i < N; ++i) total[i] = combine<kReduction>(total[i], next[i]);
+    for (size_t i = 0; i < kVectors; ++i) load(totals[i], sources[0], i);
+    for (const std::byte* source : sources.subspan(1)) {
+#pragma GCC unroll 4
+      for (size_t i = 0; i < kVectors; ++i) {
+        load(next, source, i);
+        combine<kReduction>(totals[i], next);
+      }
+    }
+#pragma GCC unroll 4
+    for (size_t i = 0; i < kVectors; ++i) {
+      if constexpr (kReduction == Reduction::kAverage) totals[i] /= static_cast<Wide>(sources.size());
+      Format::template store<N>(reinterpret_cast<Stored*>(output + offset) + i * N, totals[i]);
+    }
   }
-  if constexpr (kReduction == Reduction::kAverage) {
-    for (Wide& value : total) value /= static_cast<Wide>(sources.size());
-  }
-  Format::template store<N>(reinterpret_cast<Stored*>(output + offset), total);
+  return offset;
 }
 
-template <class Format, Reduction kReduction>
+template <class Format, Reduction kReduction, size_t kVectorBytes = 16>
 [[gnu::flatten]] void reduce_portably(std::byte* output, Sources sources, size_t bytes) {
-  constexpr size_t kLanes = 128 / sizeof(typename Format::Wide);
-  constexpr size_t kSize = sizeof(typename Format::Stored);
-  size_t offset = 0;
-  for (; offset + kLanes * kSize <= bytes; offset += kLanes * kSize) {
-    reduce_lanes<Format, kReduction, kLanes>(output, sources, offset);
-  }
-  for (; offset < bytes; offset += kSize) reduce_lanes<Format, kReduction, 1>(output, sources, offset);
+  constexpr size_t kLanes = kVectorBytes / sizeof(typename Format::Wide);
+  const size_t done = reduce_from<Format, kReduction, kLanes, 4>(0, output, sources, bytes);
+  reduce_from<Format, kReduction, 1, 1>(done, output, sources, bytes);
 }
 
 #ifdef __x86_64__
 struct HardwareFloat16 : Float16 {
   template <size_t N>
-  [[gnu::target("avx2,f16c")]] static void load(Wide* to, const Stored* from) {
-    if constexpr (N == 1) *to = _cvtsh_ss(*from);
-    for (size_t i = 0; i + 8 <= N; i += 8) {
-      _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
+  [[gnu::target("avx2,f16c")]] static void load(Lanes<Wide, N>& to, const Stored* from) {
+    if constexpr (N == 8) {
+      to = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+    } else {
+      Float16::load<N>(to, from);
     }
   }
   template <size_t N>
-  [[gnu::target("avx2,f16c")]] static void store(Stored* to, const Wide* from) {
-    if constexpr (N == 1) *to = _cvtss_sh(*from, _MM_FROUND_TO_NEAREST_INT);
-    for (size_t i = 0; i + 8 <= N; i += 8) {
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i),
-                       _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));
+  [[gnu::target("avx2,f16c")]] static void store(Stored* to, const Lanes<Wide, N>& from) {
+    if constexpr (N == 8) {
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(from, _MM_FROUND_TO_NEAREST_INT));
+    } else {
+      Float16::store<N>(to, from);
     }
   }
 };
@@ -121,7 +145,7 @@ template <class Format, Reduction kReduction>
 [[gnu::flatten, gnu::target("avx2,f16c")]] void reduce_with_avx2(std::byte* output, Sources sources,
                                                                  size_t bytes) {
   using Best = std::conditional_t<std::is_same_v<Format, Float16>, HardwareFloat16, Format>;
-  reduce_portably<Best, kReduction>(output, sources, bytes);
+  reduce_portably<Best, kReduction, 32>(output, sources, bytes);
 }
 #endif
 
@@ -150,7 +174,7 @@ ReduceKernel floating_kernel(Reduction reduction) {
 template <class T>
 ReduceKernel integer_kernel(Reduction reduction) {
   using enum Reduction;
-  // Only the order depends on the sign.
+  // Only the order depends on the sign, and unsigned arithmetic wraps.
   if (const auto kernel = choose_kernel<Plain<T>, kMin, kMax>(reduction)) return kernel;
   return choose_kernel<Plain<std::make_unsigned_t<T>>, kSum, kProduct, kAnd, kOr, kXor>(reduction);
 }

@@ -10,8 +10,7 @@ void Steps::begin(const Signature& signature) {
   signature_ = signature;
   is_first_step_ = true;
   has_pair_counts_ = false;
-  const bool tiny = signature.count * size_of(signature.type) <= kCacheLine - sizeof(StepHeader);
-  payload_offset_ = tiny ? sizeof(StepHeader) : layout_.payload_offset();
+  is_tiny_ = signature.count * size_of(signature.type) <= kCacheLine - sizeof(StepHeader);
 }
 
 void Steps::publish() {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <cstring>
 #include <map>
 
+#include "collectives/copy.h"
 #include "collectives/group.h"
 
 namespace anypu::collectives {
@@ -27,14 +27,14 @@ class Steps {
   void begin(const Signature& signature, const CountsOf& counts_of) {
     begin(signature);
     has_pair_counts_ = true;
-    payload_offset_ = layout_.payload_offset();
+    is_tiny_ = false;
     PairCounts* counts = layout_.pair_counts(group_.rank(), step_ + 1);
     for (int peer = 0; peer < group_.size(); ++peer) counts[peer] = counts_of(peer);
     expose(counts, group_.size() * sizeof(PairCounts), kEveryone);
   }
 
   // This rank's payload for the coming step.
-  std::byte* outgoing() const { return layout_.buffer(group_.rank(), step_ + 1) + payload_offset_; }
+  std::byte* outgoing() const { return payload(group_.rank(), step_ + 1); }
   // Declares that `reader` needs these outgoing bytes, which matters if it is on another host.
   void expose(const void* start, size_t bytes, int reader) {
     if (group_.mirror() != nullptr) add_to_updates(start, bytes, reader);
@@ -42,7 +42,7 @@ class Steps {
   // Copies to the outgoing payload and exposes it.
   void put(size_t offset, std::span<const std::byte> data, int reader) {
     if (data.empty()) return;
-    std::memcpy(outgoing() + offset, data.data(), data.size());
+    copy_(outgoing() + offset, data.data(), data.size());
     expose(outgoing() + offset, data.size(), reader);
   }
 
@@ -51,13 +51,19 @@ class Steps {
   void await();
 
   // A rank's payload in the step last awaited.
-  const std::byte* incoming(int peer) const { return layout_.buffer(peer, step_) + payload_offset_; }
+  const std::byte* incoming(int peer) const { return payload(peer, step_); }
   // The largest count between two different ranks. Known after the first step.
   uint64_t largest_pair_count() const { return largest_pair_count_; }
 
   void set_timeout(Timeout timeout) { timeout_ = timeout; }
 
  private:
+  std::byte* payload(int rank, uint64_t step) const {
+    if (is_tiny_) return layout_.buffer(rank, step) + sizeof(StepHeader);
+    // Two ranks trade payloads each time round, so that each writes the lines that it has just read.
+    const int place = group_.size() == 2 ? rank ^ static_cast<int>(step / 2 % 2) : rank;
+    return layout_.buffer(place, step) + layout_.payload_offset();
+  }
   bool has_published(int peer) const { return layout_.header(peer, step_).step.load() == step_; }
   bool all_published();
   void check_peers(bool time_is_up);
@@ -67,6 +73,7 @@ class Steps {
 
   Group& group_;
   const Layout& layout_;
+  const CopyKernel copy_ = copy_kernel();
   Timeout timeout_;
   uint64_t step_ = 0;
   uint64_t sequence_ = 0;
@@ -75,7 +82,7 @@ class Steps {
   Signature signature_;
   bool is_first_step_ = false;
   bool has_pair_counts_ = false;
-  size_t payload_offset_ = 0;
+  bool is_tiny_ = false;
   uint64_t largest_pair_count_ = 0;
   std::map<int, Mirror::Update> updates_by_host_;
 };

@@ -6,7 +6,7 @@
 
 #include <gmock/gmock.h>
 
-#include "collectives/half.h"
+#include "collectives/float16.h"
 
 namespace anypu::collectives {
 namespace {
@@ -30,6 +30,9 @@ T reduce_values(DataType type, Reduction reduction, const std::vector<T>& values
 }
 
 TEST(Reduce, HalfTypesAccumulateInFloat32) {
+  const auto to_bfloat16 = [](float exact) {
+    return static_cast<uint16_t>(std::bit_cast<uint32_t>(exact) >> 16);
+  };
   const uint16_t large = to_float16(30000), one = to_bfloat16(1);
   EXPECT_EQ(reduce_values<uint16_t>(DataType::kFloat16, Reduction::kAverage, {large, large, large}), large);
   EXPECT_EQ(reduce_values<uint16_t>(DataType::kBFloat16, Reduction::kSum, {to_bfloat16(256), one, one}),

@@ -3,16 +3,8 @@
 #include <bit>
 #include <cstdint>
 
-// Conversions between float and the two 16-bit formats, rounding to nearest even. Loops over them vectorize.
+// Conversions between float and float16, rounding to nearest even.
 namespace anypu::collectives {
-
-inline float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
-
-inline uint16_t to_bfloat16(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value);
-  const uint32_t rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return static_cast<uint16_t>((bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : rounded);
-}
 
 inline float from_float16(uint16_t bits) {
   constexpr uint32_t kRebias = (127 - 15) << 23;
