@@ -45,6 +45,8 @@ if TYPE_CHECKING:
     def device_count(device: DeviceLike = None) -> int: ...
     def is_available(type: DeviceLike = None) -> bool: ...
     def synchronize(device: DeviceLike = None) -> None: ...
+    def set_device(index: DeviceLike = None) -> torch.device: ...
+    def empty_cache(device: DeviceLike = None) -> None: ...
 else:
     device = C.portable.device
     device_type = C.portable.device_type
@@ -52,6 +54,8 @@ else:
     device_count = C.portable.device_count
     is_available = C.portable.is_available
     synchronize = C.portable.synchronize
+    set_device = C.portable.set_device
+    empty_cache = C.portable.empty_cache
 
 
 def parse_device(text: str | torch.device) -> torch.device:
@@ -71,17 +75,6 @@ def device_properties(device: DeviceLike = None) -> DeviceProperties:
     return DeviceProperties(*C.portable.device_properties(device))
 
 
-def set_device(index: DeviceLike = None) -> torch.device:
-    """Makes a device current and returns it. The default is the local rank's."""
-    if isinstance(index, str | torch.device):
-        if device_type(index) != device_type():
-            raise ValueError(
-                f"set_device: {index} is not of the type in use, {device_type()}. ANYPU_DEVICE chooses that."
-            )
-        index = parse_device(index).index
-    return C.portable.set_device(index)
-
-
 def memory(device: DeviceLike = None) -> Memory:
     """The allocator's figures; on the CPU, the process's."""
     return Memory(*C.portable.memory(device))
@@ -90,11 +83,6 @@ def memory(device: DeviceLike = None) -> Memory:
 def reset_peak_memory(device: DeviceLike = None) -> None:
     """Sets the peaks to the present values."""
     C.portable.reset_peak_memory(device)
-
-
-def empty_cache(device: DeviceLike = None) -> None:
-    """Gives unused cached memory back."""
-    C.portable.empty_cache(device)
 
 
 def precision(device: DeviceLike = None) -> Precision:

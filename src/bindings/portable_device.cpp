@@ -145,6 +145,20 @@ PyObject* query_synchronize(py::handle which) {
   Py_RETURN_NONE;
 }
 
+PyObject* query_set_device(py::handle which) {
+  const OptionalDevice wanted = to_device(which);
+  if (!wanted) return THPDevice_New(set_device());
+  TORCH_CHECK_VALUE(PyLong_Check(which.ptr()) || wanted->type() == device_type(), "set_device: ", *wanted,
+                    " is not of the type in use, ", device_type(), ". ANYPU_DEVICE chooses that.");
+  return THPDevice_New(wanted->has_index() ? set_device(wanted->index()) : set_device());
+}
+
+PyObject* query_empty_cache(py::handle which) {
+  empty_cache(to_device(which));
+  Py_RETURN_NONE;
+}
+
+constexpr char kIndexKeyword[] = "index";
 constexpr char kDeviceKeyword[] = "device";
 constexpr char kTypeKeyword[] = "type";
 
@@ -186,6 +200,10 @@ void bind_queries(py::module_& module) {
                                          "current_stream(device=None)\n--\n\nThis thread's stream."),
       query_method<query_synchronize>("synchronize",
                                       "synchronize(device=None)\n--\n\nWaits for all the device's streams."),
+      query_method<query_set_device, kIndexKeyword>(
+          "set_device", "set_device(index=None)\n--\n\nMakes a device current, by default the local rank's."),
+      query_method<query_empty_cache>("empty_cache",
+                                      "empty_cache(device=None)\n--\n\nGives unused cached memory back."),
       {},
   };
   if (PyModule_AddFunctions(module.ptr(), methods) != 0) throw py::error_already_set();
@@ -204,7 +222,6 @@ void bind_portable_device(py::module_& module) {
   bind_queries(module);
 
   module.def("parse_device", [](py::handle text) { return to_device(text); });
-  module.def("set_device", &set_device);
   module.def("device_name", [](py::handle which) { return device_name(to_device(which)); });
   module.def("device_properties", [](py::handle which) {
     const DeviceProperties found = device_properties(to_device(which));
@@ -231,7 +248,6 @@ void bind_portable_device(py::module_& module) {
                           found.free, found.total);
   });
   module.def("reset_peak_memory", [](py::handle which) { reset_peak_memory(to_device(which)); });
-  module.def("empty_cache", [](py::handle which) { unlocked_on(which, empty_cache); });
 
   module.def("precision", [](py::handle which) {
     const Precision found = precision(to_device(which));

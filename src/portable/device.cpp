@@ -164,8 +164,8 @@ c10::Device set_device(std::optional<int> index) {
                 count, " of type ", portable::type_name(type), ". Start fewer ranks.");
   }
   portable::check_index(type, *index);
-  const c10::Device chosen =
-      portable::started_device(c10::Device(type, static_cast<c10::DeviceIndex>(*index)));
+  portable::device_module().start(type);
+  const c10::Device chosen(type, static_cast<c10::DeviceIndex>(*index));
   c10::impl::getDeviceGuardImpl(type)->setDevice(chosen);
   return chosen;
 }

@@ -48,7 +48,7 @@ void reset_peak_memory(OptionalDevice which) {
 }
 
 void empty_cache(OptionalDevice which) {
-  const c10::Device chosen = device(which);
+  const c10::Device chosen = which ? device(which) : device_type();
   if (c10::DeviceAllocator* allocator = caching_allocator(chosen)) {
     if (allocator->initialized()) allocator->emptyCache();
   } else if (const auto release = portable::vendor_of(chosen.type()).empty_cache) {

@@ -1,6 +1,8 @@
 """Joining a job, and this process's place in it."""
 
 import atexit
+import os
+import sys
 from datetime import timedelta
 
 import torch.distributed as c10d
@@ -37,9 +39,15 @@ def init(backend: str | None = None, timeout: timedelta | float = timedelta(minu
         raise ValueError(f"dist.init: there is no back end named {backend!r}. The choices are {choices}.")
     store = C.portable.open_store(timeout)
     c10d.init_process_group(name, store=store, rank=rank(), world_size=world_size(), timeout=timeout)
-    # A group that outlives the interpreter can abort the process as it ends.
-    atexit.unregister(shutdown)
-    atexit.register(shutdown)
+    atexit.unregister(_shutdown_at_exit)
+    atexit.register(_shutdown_at_exit, os.getpid())
+
+
+def _shutdown_at_exit(owner: int) -> None:
+    """A group that outlives the interpreter can abort the process as it ends."""
+    # After an uncaught exception, an orderly shutdown could wait for collectives that will never finish.
+    if os.getpid() == owner and not hasattr(sys, "last_value"):
+        shutdown()
 
 
 def available_backends() -> list[str]:

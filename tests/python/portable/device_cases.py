@@ -52,8 +52,10 @@ def case_absent_devices_are_errors(kind):
         anypu.device(1.0)
     with pytest.raises(TypeError, match="named 'device'"):
         anypu.device(index=0)
-    with pytest.raises(ValueError, match="negative"):
+    with pytest.raises(ValueError, match="from 0 to 127"):
         anypu.set_device(-1)
+    with pytest.raises(ValueError, match="not of the type in use"):
+        anypu.set_device("xpu:0")
     if kind != "cpu":
         for query in (anypu.device, anypu.synchronize, anypu.set_device, anypu.create_stream):
             with pytest.raises(ValueError, match=f"no {kind}:100"):

@@ -30,6 +30,9 @@ _INHERITED = (
 def environment(**variables):
     clean = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED)}
     clean.update(PYTHONPATH=str(TESTS), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    if "ANYPU_DEVICES" in os.environ:
+        clean.pop("CUDA_VISIBLE_DEVICES", None)
+    clean["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{clean.get('PATH', os.defpath)}"
     return clean | {name: str(value) for name, value in variables.items()}
 
 
