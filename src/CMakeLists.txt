@@ -19,5 +19,12 @@ target_link_options(anypu PRIVATE -Wl,--no-undefined -Wl,-Bsymbolic-functions)
 anypu_precompile(anypu <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/Context.h> <torch/library.h>)
 set_target_properties(anypu PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
 
+add_library(anypu_startup SHARED)
+anypu_add_sources(anypu_startup startup)
+target_link_libraries(anypu_startup PRIVATE anypu)
+set_target_properties(anypu_startup PROPERTIES INSTALL_RPATH "$ORIGIN")
+install(TARGETS anypu_startup DESTINATION anypu/lib)
+
 include(../cmake/Bindings.cmake)
 include(../cmake/Package.cmake)
+include(../cmake/Overlay.cmake)

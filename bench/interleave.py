@@ -1,0 +1,87 @@
+"""Times a workload in several processes that take turns, so that all of them meet the same machine noise.
+
+Each side has a process of its own: the CPU's never loads anypu, and thread pools and peak memory stay apart.
+"""
+
+import contextlib
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+TURN_SECONDS = 0.4
+
+
+class Side(NamedTuple):
+    device: str
+    # Options for `anypu run`, or None for plain Python.
+    options: tuple[str, ...] | None = None
+
+
+class Result(NamedTuple):
+    seconds: list[float]
+    peak_bytes: int
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    def over(self, other: "Result") -> float:
+        """The median of the ratios of neighbouring turns."""
+        return statistics.median(
+            mine / theirs for mine, theirs in zip(self.seconds, other.seconds, strict=True)
+        )
+
+
+def compare(workload: str, sides: list[Side], turns: int = 11) -> list[Result]:
+    def ask(process: subprocess.Popen[str], request: str) -> float:
+        assert process.stdin and process.stdout
+        print(request, file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for side in sides:
+            launcher = [] if side.options is None else ["-m", "_anypu_launch", "run", *side.options]
+            command = [sys.executable, *launcher, __file__, workload, side.device]
+            pipe = subprocess.PIPE
+            processes.append(
+                stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
+            )
+        rounds = [[ask(process, "time") for process in processes] for _ in range(1 + turns)][1:]
+        return [
+            Result([times[index] for times in rounds], int(ask(process, "peak")))
+            for index, process in enumerate(processes)
+        ]
+
+
+def serve(workload: str, device: str) -> None:
+    import torch
+    from workloads import WORKLOADS
+
+    torch.manual_seed(0)
+    step = WORKLOADS[workload](device)
+
+    def time_steps(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            step()
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - start) / count
+
+    time_steps(2)
+    seconds = time_steps(2)
+    for request in sys.stdin:
+        if request.strip() == "time":
+            # Lets the previous side's OpenMP threads stop spinning.
+            time.sleep(0.03)
+            seconds = time_steps(max(2, round(TURN_SECONDS / seconds)))
+            print(seconds, flush=True)
+        else:
+            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, flush=True)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace anypu::npu {
+
+// What is left empty comes from the variable ANYPU_<NAME>, or else takes its default.
+struct Options {
+  // From 1 to 32. The default is 1.
+  std::optional<int> devices;
+  // Each device's memory, such as "16GiB". The default is the chip's.
+  std::optional<std::string> memory;
+  // "Ascend910B3" (the default), "Ascend950" or "generic".
+  std::optional<std::string> chip;
+};
+
+// Makes `npu` PyTorch's accelerator for the rest of the process. It starts no thread and takes no device
+// memory. Call it before other threads use PyTorch. A second call does nothing, unless its options conflict.
+// Throws, and changes nothing, on a bad option, after CUDA has started or beside another PrivateUse1 back
+// end.
+void enable(const Options& options = {});
+
+// Thread-safe.
+bool is_enabled();
+
+}  // namespace anypu::npu

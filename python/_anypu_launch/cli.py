@@ -1,0 +1,95 @@
+"""The `anypu` command."""
+
+import argparse
+import os
+import shlex
+import signal
+import sys
+from typing import NoReturn
+
+from . import _options, run
+from .environment import PACKAGE, switch_on_variables
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"anypu: {message}\n")
+
+
+def _add_device_options(parser: argparse.ArgumentParser) -> None:
+    for option in _options.OPTIONS:
+        text = f"{option.help}; or set {option.variable}"
+        if option.placeholder:
+            parser.add_argument(f"--{option.name}", metavar=option.placeholder, help=text)
+        else:
+            parser.add_argument(f"--{option.name}", action="store_const", const="1", help=text)
+
+
+def _make_parser() -> _Parser:
+    parser = _Parser(prog="anypu", description="Runs Ascend NPU code on the machine you have.")
+    commands = parser.add_subparsers(dest="action", required=True, metavar="{run,env,doctor,cmake-dir}")
+    runner = commands.add_parser("run", help="run a command with the npu device on", allow_abbrev=False)
+    _add_device_options(runner)
+    runner.add_argument("--nproc", metavar="N", help="start N ranks with torchrun")
+    runner.add_argument(
+        "command", nargs=argparse.REMAINDER, help="a .py file or a program, and its arguments"
+    )
+    _add_device_options(commands.add_parser("env", help='switch it on in a shell: eval "$(anypu env)"'))
+    commands.add_parser("doctor", help="show what was detected, and test it")
+    commands.add_parser("cmake-dir", help="print the folder for find_package(anypu)")
+    return parser
+
+
+def _given_options(arguments: argparse.Namespace) -> dict[str, str]:
+    values = {option.name: getattr(arguments, option.name) for option in _options.OPTIONS}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _count_ranks(text: str | None) -> int | None:
+    if text is None:
+        return None
+    if text.strip() not in map(str, range(1, _options.MAX_DEVICES + 1)):
+        raise ValueError(f"--nproc must be a whole number from 1 to {_options.MAX_DEVICES}, not {text!r}")
+    return int(text)
+
+
+def _run(arguments: argparse.Namespace) -> NoReturn:
+    options = _given_options(arguments)
+    ranks = _count_ranks(arguments.nproc)
+    if ranks is not None and not os.environ.get("ANYPU_DEVICES", "").strip():
+        options.setdefault("devices", str(ranks))
+    environment = os.environ | switch_on_variables(options, "--")
+    if ranks is not None:
+        environment.setdefault("OMP_NUM_THREADS", str(run.threads_per_rank(ranks)))
+
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        raise ValueError("run needs a command, as in: anypu run train.py")
+    program = run.resolve(command, ranks)
+    # Python ignores these two, and an ignored signal would stay ignored in the command.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    # Replacing this process is what lets exit status and signals pass through.
+    os.execve(program[0], program, environment)
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] == ["doctor"]:
+        from anypu import _doctor
+
+        return _doctor.main(argv[1:])
+
+    parser = _make_parser()
+    arguments = parser.parse_args(argv)
+    try:
+        if arguments.action == "run":
+            _run(arguments)
+        elif arguments.action == "env":
+            for name, value in switch_on_variables(_given_options(arguments), "--").items():
+                print(f"export {name}={shlex.quote(value)}")
+        else:
+            print(PACKAGE / "lib" / "cmake" / "anypu")
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    return 0

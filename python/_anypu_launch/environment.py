@@ -1,0 +1,27 @@
+"""The variables that switch the `npu` device on in a process and in its children."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from . import _options
+
+PACKAGE = Path(__file__).resolve().parent.parent / "anypu"
+OVERLAY = PACKAGE / "overlay"
+
+
+def switch_on_variables(options: Mapping[str, str], prefix: str = "") -> dict[str, str]:
+    """Returns what to add to the environment. A bad option or variable raises ValueError."""
+    variables = {"ANYPU_DEVICES": str(_options.count_devices(dict(options), prefix))}
+    for option in _options.OPTIONS:
+        if option.name in options:
+            variables.setdefault(option.variable, options[option.name])
+    variables["PYTHONPATH"] = _with_first("PYTHONPATH", OVERLAY)
+    variables["CUDA_VISIBLE_DEVICES"] = ""
+    return variables
+
+
+def _with_first(variable: str, folder: Path) -> str:
+    existing = os.environ.get(variable)
+    others = [entry for entry in existing.split(os.pathsep) if entry != str(folder)] if existing else []
+    return os.pathsep.join([str(folder), *others])

@@ -1,0 +1,48 @@
+"""Switches the `npu` device on from code."""
+
+import importlib
+import os
+import sys
+
+__all__ = ["enable", "is_enabled"]
+
+
+def enable(
+    devices: int | str | None = None,
+    *,
+    memory: int | str | None = None,
+    chip: str | None = None,
+) -> None:
+    """Makes `npu` PyTorch's accelerator, and `torch_npu` importable, here and in child processes.
+
+    An option that is left out comes from the variable `ANYPU_<NAME>`, or else takes its default. A second call
+    does nothing, unless its options conflict with the first.
+
+    Args:
+        devices: From 1 to 32. The default is 1.
+        memory: Each device's memory, in bytes or as text such as "16GiB". The default is the chip's.
+        chip: "Ascend910B3" (the default), "Ascend950" or "generic".
+
+    Raises:
+        ValueError: An option or a variable is not valid.
+        RuntimeError: CUDA has started, or another out-of-tree back end is loaded. Nothing has changed.
+    """
+    from _anypu_launch.environment import OVERLAY, switch_on_variables
+
+    from .._native import C
+
+    given = {"devices": devices, "memory": memory, "chip": chip}
+    options = {name: str(value) for name, value in given.items() if value is not None}
+    variables = switch_on_variables(options)
+    C.npu.enable(options)
+    os.environ.update(variables)
+    if str(OVERLAY) not in sys.path:
+        sys.path.insert(0, str(OVERLAY))
+    importlib.import_module("torch_npu")
+
+
+def is_enabled() -> bool:
+    """Whether this process has the device switched on."""
+    from .._native import C
+
+    return C.npu.is_enabled()

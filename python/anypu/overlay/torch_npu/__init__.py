@@ -1,0 +1,24 @@
+"""anypu's stand-in for Huawei's `torch_npu`. Importing it switches the `npu` device on."""
+
+
+def _autoload() -> None:
+    """PyTorch's entry point. Importing this module is all that it takes.
+
+    It stands above the imports because `import torch` calls it, even from the line below.
+    """
+
+
+import torch  # noqa: E402
+
+from anypu._native import C as _native  # noqa: E402
+
+_native.npu.enable({})
+
+from . import _startup, npu, utils  # noqa: E402
+from .npu.memory import erase_stream  # noqa: E402
+
+# Frameworks compare it with PyTorch's, which the vendor's follows.
+__version__ = torch.__version__.partition("+")[0]
+__all__ = ["erase_stream", "npu", "utils"]
+
+_startup.register(npu)

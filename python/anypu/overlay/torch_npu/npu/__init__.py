@@ -1,0 +1,116 @@
+"""`torch.npu`: the device module."""
+
+from typing import Any
+
+from . import _device, amp, memory, random, streams
+from ._device import (
+    current_device,
+    device,
+    device_count,
+    device_of,
+    init,
+    is_available,
+    is_initialized,
+    set_device,
+    synchronize,
+)
+from ._flags import (
+    CubeMathType,
+    aclnn,
+    are_compatible_impl_enabled,
+    config,
+    conv,
+    get_mm_bmm_format_nd,
+    is_jit_compile_false,
+    matmul,
+    set_compile_mode,
+    set_deterministic_level,
+    set_mm_bmm_format_nd,
+    set_op_timeout_ms,
+    set_option,
+    use_compatible_impl,
+)
+from ._properties import (
+    can_device_access_peer,
+    current_blas_handle,
+    get_device_capability,
+    get_device_name,
+    get_device_properties,
+    get_soc_version,
+    is_bf16_supported,
+    utilization,
+)
+from .amp.autocast_mode import (
+    get_amp_supported_dtype,
+    get_autocast_dtype,
+    is_autocast_enabled,
+    set_autocast_dtype,
+    set_autocast_enabled,
+)
+from .memory import *  # noqa: F403
+from .random import *  # noqa: F403
+from .streams import Event, Stream, StreamContext, current_stream, default_stream, set_stream, stream
+
+__all__ = [
+    "CubeMathType",
+    "Event",
+    "Stream",
+    "StreamContext",
+    "aclnn",
+    "amp",
+    "are_compatible_impl_enabled",
+    "can_device_access_peer",
+    "config",
+    "conv",
+    "current_blas_handle",
+    "current_device",
+    "current_stream",
+    "default_stream",
+    "device",
+    "device_count",
+    "device_of",
+    "get_amp_supported_dtype",
+    "get_autocast_dtype",
+    "get_device_capability",
+    "get_device_name",
+    "get_device_properties",
+    "get_mm_bmm_format_nd",
+    "get_soc_version",
+    "init",
+    "is_autocast_enabled",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "is_jit_compile_false",
+    "matmul",
+    "set_autocast_dtype",
+    "set_autocast_enabled",
+    "set_compile_mode",
+    "set_deterministic_level",
+    "set_device",
+    "set_mm_bmm_format_nd",
+    "set_op_timeout_ms",
+    "set_option",
+    "set_stream",
+    "stream",
+    "synchronize",
+    "use_compatible_impl",
+    "utilization",
+]
+__all__ += memory.__all__
+__all__ += random.__all__
+
+# PyTorch and frameworks look these up by name.
+_lazy_init = init
+_lazy_call = _device.lazy_call
+_is_in_bad_fork = _device.is_in_bad_fork
+_exchange_device = _maybe_exchange_device = _device.exchange_device
+_sleep = streams.sleep
+
+
+def __getattr__(name: str) -> Any:
+    if name == "_initialized":
+        return is_initialized()
+    if name == "default_generators":
+        return random._all_generators()
+    raise AttributeError(f"anypu's torch.npu has no attribute {name!r}")

@@ -1,0 +1,138 @@
+"""Switches of a card's compiler and arithmetic. They are checked and stored; results keep full precision."""
+
+import contextlib
+import enum
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from ..utils._error_code import ErrCode, pta_error
+
+_options: dict[str, str] = {}
+_OPTION_CHOICES = {
+    "ACL_PRECISION_MODE": ["allow_fp32_to_fp16", "must_keep_origin_dtype"],
+    "ACL_OP_SELECT_IMPL_MODE": ["high_performance", "high_precision"],
+    "ACL_AICORE_NUM": [str(count) for count in range(1, 33)],
+    "ACL_OP_DEBUG_LEVEL": [str(level) for level in range(5)],
+    "ACL_OP_COMPILER_CACHE_MODE": ["disable", "enable", "force"],
+}
+
+
+def set_option(option: Mapping[str, object]) -> None:
+    if not isinstance(option, dict):
+        raise TypeError(f"set_option takes a dict, not {type(option).__name__}" + pta_error(ErrCode.TYPE))
+    texts = {name: str(value) for name, value in option.items()}
+    for name, text in texts.items():
+        if text not in _OPTION_CHOICES.get(name, [text]):
+            choices = ", ".join(_OPTION_CHOICES[name])
+            raise ValueError(f"{name} must be one of {choices}, not {text!r}" + pta_error(ErrCode.VALUE))
+    _options.update(texts)
+
+
+def _set_switch(name: str, on: bool) -> None:
+    _options[name] = "enable" if on else "disable"
+
+
+def _switch(name: str, default: bool) -> bool:
+    return _options[name] == "enable" if name in _options else default
+
+
+def set_compile_mode(jit_compile: bool = False) -> None:
+    _set_switch("jitCompile", jit_compile)
+
+
+def is_jit_compile_false() -> bool:
+    return not _switch("jitCompile", False)
+
+
+def set_mm_bmm_format_nd(is_nd: bool = True) -> None:
+    _set_switch("MM_BMM_ND_ENABLE", is_nd)
+
+
+def get_mm_bmm_format_nd() -> bool:
+    return _switch("MM_BMM_ND_ENABLE", True)
+
+
+def use_compatible_impl(is_enable: bool) -> None:
+    _set_switch("COMPATIBLE_IMPL", is_enable)
+
+
+def are_compatible_impl_enabled() -> bool:
+    return _switch("COMPATIBLE_IMPL", os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL", "").strip() == "1")
+
+
+def set_op_timeout_ms(timeout: int) -> None:
+    _options["OP_TIMEOUT_MS"] = str(int(timeout))
+
+
+def set_deterministic_level(level: int) -> None:
+    """Levels 1 and 2 turn `torch.use_deterministic_algorithms` on, and 0 turns it off."""
+    if level not in (0, 1, 2):
+        raise ValueError(
+            f"The deterministic level must be 0, 1 or 2, not {level!r}" + pta_error(ErrCode.VALUE)
+        )
+    if torch.are_deterministic_algorithms_enabled() != (level >= 1):
+        warnings.warn(
+            "set_deterministic_level also changes torch.use_deterministic_algorithms.", stacklevel=2
+        )
+    torch.use_deterministic_algorithms(level >= 1)
+
+
+class CubeMathType(enum.IntEnum):
+    KEEP_DTYPE = 0
+    ALLOW_FP32_DOWN_PRECISION = 1
+    USE_FP16 = 2
+    USE_HF32 = 3
+    FORCE_GRP_ACC_FOR_FP32 = 4
+
+
+class _Flags:
+    """As on a card, a name that does not exist reads as None and ignores writes. Frameworks rely on that."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if hasattr(type(self), name):
+            super().__setattr__(name, value)
+
+
+class _MatmulFlags(_Flags):
+    allow_hf32 = False
+    cube_math_type: CubeMathType | None = None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "cube_math_type" and not isinstance(value, CubeMathType):
+            raise TypeError(f"cube_math_type must be a CubeMathType, not {value!r}" + pta_error(ErrCode.TYPE))
+        super().__setattr__(name, value)
+
+
+class _ConvFlags(_Flags):
+    allow_hf32 = True
+
+    @contextlib.contextmanager
+    def flags(self, allow_hf32: bool = True) -> Iterator[None]:
+        outer, self.allow_hf32 = self.allow_hf32, allow_hf32
+        try:
+            yield
+        finally:
+            self.allow_hf32 = outer
+
+    def version(self) -> None:
+        warnings.warn("aclnn has no version.", stacklevel=2)
+
+
+class _Config:
+    """As on a card, its one switch can be written but not read."""
+
+    def __setattr__(self, name: str, value: bool) -> None:
+        if name == "allow_internal_format":
+            _set_switch("ALLOW_INTERNAL_FORMAT", value)
+
+
+matmul = _MatmulFlags()
+conv = aclnn = _ConvFlags()
+config = _Config()

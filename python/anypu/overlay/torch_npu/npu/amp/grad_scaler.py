@@ -1,0 +1,64 @@
+from typing import Any
+
+import torch
+
+from ...utils._error_code import ErrCode, pta_error
+
+
+class GradScaler(torch.amp.GradScaler):
+    """PyTorch's scaler with the vendor's arguments and state.
+
+    With `dynamic=False` the scale is fixed, overflow is not looked for, and every step is taken.
+    """
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        dynamic: bool = True,
+        enabled: bool = True,
+    ) -> None:
+        if enabled and not (growth_factor > 1 > backoff_factor):
+            given = f"{growth_factor} and {backoff_factor}"
+            message = f"The growth factor must be above 1 and the backoff factor below 1, not {given}"
+            raise ValueError(message + pta_error(ErrCode.VALUE))
+        super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+        self._dynamic = dynamic
+
+    def scale(self, outputs: Any) -> Any:
+        if self._enabled and isinstance(outputs, torch.Tensor) and outputs.device.type != "npu":
+            raise ValueError(
+                f"Only npu tensors can be scaled, not one on {outputs.device}" + pta_error(ErrCode.VALUE)
+            )
+        return super().scale(outputs)
+
+    def _unscale_grads_(
+        self,
+        optimizer: torch.optim.Optimizer,
+        inv_scale: torch.Tensor,
+        found_inf: torch.Tensor,
+        allow_fp16: bool,
+    ) -> dict[torch.device, torch.Tensor]:
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        if not allow_fp16 and any(p.grad is not None and p.grad.dtype == torch.float16 for p in parameters):
+            raise TypeError("Attempting to unscale FP16 gradients." + pta_error(ErrCode.TYPE))
+        overflows = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+        if not self._dynamic:
+            for overflow in overflows.values():
+                overflow.zero_()
+        return overflows
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        keeps_scale = new_scale is None and not self._dynamic and self._scale is not None
+        super().update(self._scale if keeps_scale else new_scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "dynamic": self._dynamic} if self._enabled else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As on a card, the state of a CUDA scaler is refused, since it lacks "dynamic"."""
+        if self._enabled and state_dict:
+            self._dynamic = state_dict["dynamic"]
+        super().load_state_dict(state_dict)

@@ -1,0 +1,110 @@
+"""Streams and events. They are PyTorch's generic ones, with the vendor's names added."""
+
+from typing import Any
+
+import torch
+
+from anypu._native import C
+
+from ..utils._error_code import unsupported
+from ._device import DeviceLike, current_device, existing_index, init
+
+_NPU = torch._C._autograd.DeviceType.PrivateUse1.value
+
+
+class Stream(torch.Stream):
+    """A queue of work that runs beside the caller and beside other streams.
+
+    A negative priority is high. As on a card, streams come in turn from a pool of 32 for each priority.
+    """
+
+    def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: int) -> "Stream":
+        if identity:
+            return super().__new__(cls, **identity)
+        return super().__new__(cls, torch.device("npu", existing_index(device)), priority=priority)  # type: ignore[call-arg]
+
+    @property
+    def priority(self) -> int:
+        return C.npu.stream_priority(self)
+
+    @property
+    def npu_stream(self) -> int:
+        return C.npu.stream_handle(self)
+
+    def record_event(self, event: torch.Event | None = None) -> torch.Event:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def set_data_preprocess_stream(self, is_data_preprocess_stream: bool = False) -> None:
+        """A hint to a card's scheduler. It is stored and has no effect."""
+        self._is_data_preprocess_stream = is_data_preprocess_stream
+
+    def __repr__(self) -> str:
+        return f"<torch_npu.npu.Stream device={self.device} npu_stream={self.npu_stream:#x}>"
+
+
+class Event(torch.Event):
+    """Marks a point in a stream. A waiting thread always sleeps, whatever `blocking` says."""
+
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> "Event":
+        if interprocess:
+            raise unsupported("Event(interprocess=True)", "events cannot be shared between processes")
+        return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)  # type: ignore[call-arg]
+
+    def elapsed_time(self, end_event: torch.Event) -> float:
+        """Milliseconds from this event to the other."""
+        return C.npu.elapsed_time(self, end_event)
+
+    @property
+    def npu_event(self) -> int:
+        return self.event_id
+
+    def __repr__(self) -> str:
+        return f"<torch_npu.npu.Event {f'{self.npu_event:#x}' if self.npu_event else 'uninitialized'}>"
+
+
+def current_stream(device: DeviceLike = None) -> Stream:
+    index = existing_index(device)
+    return Stream(stream_id=C.npu.current_stream_id(index), device_index=index, device_type=_NPU)
+
+
+def default_stream(device: DeviceLike = None) -> Stream:
+    init()
+    return Stream(stream_id=0, device_index=existing_index(device), device_type=_NPU)
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    """Selects the stream, and its device, for this thread."""
+    if stream is not None:
+        torch.accelerator.set_stream(stream)
+
+
+class StreamContext:
+    """Selects a stream, and its device, for a block. None does nothing."""
+
+    def __init__(self, stream: torch.Stream | None) -> None:
+        self.stream = stream
+        self._outer: list[tuple[Stream, int]] = []
+
+    def __enter__(self) -> None:
+        if self.stream is not None:
+            self._outer.append((current_stream(self.stream.device), current_device()))
+            set_stream(self.stream)
+
+    def __exit__(self, *_: Any) -> None:
+        if self.stream is not None:
+            outer_stream, outer_device = self._outer.pop()
+            set_stream(outer_stream)
+            C.npu.set_device(outer_device)
+
+
+def stream(stream: torch.Stream | None) -> StreamContext:
+    return StreamContext(stream)
+
+
+def sleep(cycles: int) -> None:
+    """Keeps the current stream busy for a nanosecond a cycle, as `torch.cuda._sleep` does for tests."""
+    C.npu.Hold(cycles * 1e-9)

@@ -1,0 +1,82 @@
+#include <torch/csrc/Event.h>
+#include <torch/csrc/Stream.h>
+
+#include "anypu/npu.h"
+#include "bindings/submodule.h"
+#include "npu/device.h"
+#include "npu/dispatch/plan.h"
+#include "npu/enable.h"
+#include "npu/generator.h"
+#include "npu/hold.h"
+#include "runtime/error.h"
+
+namespace anypu::bindings {
+namespace {
+
+using runtime::Runtime;
+
+void bind_npu_lifetime(py::module_& module) {
+  module.def("enable", &npu::enable_with);
+  module.def("is_enabled", &npu::is_enabled);
+  module.def("start", [] { Runtime::get(); });
+  module.def("started", &Runtime::started);
+  module.def("in_bad_fork", &Runtime::in_bad_fork);
+  module.def("prepare_exit", &Runtime::prepare_exit);
+  module.def("error_line", [](int part, int code) {
+    return runtime::error_line(static_cast<runtime::ErrorModule>(part),
+                               static_cast<runtime::ErrorCode>(code));
+  });
+  module.def("error_label",
+             [](int code) { return runtime::error_label(static_cast<runtime::ErrorCode>(code)); });
+}
+
+void bind_npu_devices(py::module_& module) {
+  py::class_<runtime::Chip>(module, "Chip")
+      .def_readonly("name", &runtime::Chip::name)
+      .def_readonly("l2_cache", &runtime::Chip::l2_cache)
+      .def_readonly("cube_cores", &runtime::Chip::cube_cores)
+      .def_readonly("vector_cores", &runtime::Chip::vector_cores)
+      .def_readonly("soc_version", &runtime::Chip::soc_version);
+  module.def("chip", &npu::chip, py::return_value_policy::reference);
+  module.def("capacity", [] { return Runtime::settings().capacity(); });
+  module.def("device_count", &Runtime::device_count);
+  module.def("current_device", &runtime::current_device);
+  module.def("set_device", [](int index) {
+    runtime::check_device_index(index);
+    runtime::set_current_device(index);
+  });
+  module.def("default_generator", &npu::default_generator);
+  module.def("current_stream_id", [](int index) { return runtime::current_stream(index).id(); });
+  // torch.Event's own method refuses instances of subclasses.
+  module.def("elapsed_time", [](const py::handle& start, const py::handle& end) {
+    TORCH_CHECK_TYPE(THPEvent_Check(start.ptr()) && THPEvent_Check(end.ptr()), "elapsed_time takes an event");
+    return reinterpret_cast<THPEvent*>(start.ptr())
+        ->event.elapsedTime(reinterpret_cast<THPEvent*>(end.ptr())->event);
+  });
+  module.def("stream_priority", [](c10::Stream stream) { return npu::runtime_stream(stream).priority(); });
+  module.def("stream_handle",
+             [](c10::Stream stream) { return reinterpret_cast<uintptr_t>(&npu::runtime_stream(stream)); });
+}
+
+void bind_npu_test_aids(py::module_& module) {
+  py::class_<npu::Hold>(module, "Hold")
+      .def(py::init([](double seconds) { return npu::Hold(std::chrono::duration<double>(seconds)); }))
+      .def("release", &npu::Hold::release);
+  module.def("dispatch_counters", [] {
+    const npu::DispatchCounters& counters = npu::dispatch_counters();
+    return std::map<std::string, int64_t>{{"plans_from_shapes", counters.plans_from_shapes},
+                                          {"plans_from_runs", counters.plans_from_runs},
+                                          {"plans_from_trials", counters.plans_from_trials},
+                                          {"copied_outputs", counters.copied_outputs},
+                                          {"cached_plans", counters.cached_plans}};
+  });
+}
+
+const Submodule kNpuDevice("npu", [](py::module_& module) {
+  bind_npu_lifetime(module);
+  bind_npu_devices(module);
+  bind_npu_test_aids(module);
+});
+
+}  // namespace
+}  // namespace anypu::bindings

@@ -1,0 +1,65 @@
+#include <torch/csrc/Stream.h>
+
+#include "bindings/submodule.h"
+#include "npu/allocator.h"
+#include "npu/device.h"
+
+namespace anypu::bindings {
+namespace {
+
+using namespace py::literals;
+
+py::dict stat_dict(const runtime::Stat& stat) {
+  return py::dict("current"_a = stat.current, "peak"_a = stat.peak, "allocated"_a = stat.allocated,
+                  "freed"_a = stat.freed);
+}
+
+py::dict pools_dict(const runtime::PoolStats& pools) {
+  return py::dict("all"_a = stat_dict(pools[0]), "small_pool"_a = stat_dict(pools[1]),
+                  "large_pool"_a = stat_dict(pools[2]));
+}
+
+py::dict device_memory_stats(int device) {
+  const runtime::MemoryStats stats = npu::runtime_device(device).allocator().stats();
+  // A block is oversize only above a split limit, and there is none.
+  return py::dict("num_alloc_retries"_a = stats.num_alloc_retries, "num_ooms"_a = stats.num_ooms,
+                  "max_split_size"_a = -1, "allocation"_a = pools_dict(stats.allocation),
+                  "segment"_a = pools_dict(stats.segment), "active"_a = pools_dict(stats.active),
+                  "inactive_split"_a = pools_dict(stats.inactive_split),
+                  "allocated_bytes"_a = pools_dict(stats.allocated_bytes),
+                  "reserved_bytes"_a = pools_dict(stats.reserved_bytes),
+                  "active_bytes"_a = pools_dict(stats.active_bytes),
+                  "inactive_split_bytes"_a = pools_dict(stats.inactive_split_bytes),
+                  "requested_bytes"_a = pools_dict(stats.requested_bytes),
+                  "oversize_allocations"_a = stat_dict({}), "oversize_segments"_a = stat_dict({}));
+}
+
+runtime::PinnedAllocator& pinned_pool() { return runtime::Runtime::get().pinned_allocator(); }
+
+py::dict host_memory_stats() {
+  const runtime::PinnedStats stats = pinned_pool().stats();
+  return py::dict("num_host_alloc"_a = stats.allocations.allocated,
+                  "num_host_free"_a = stats.allocations.freed, "allocations"_a = stat_dict(stats.allocations),
+                  "allocated_bytes"_a = stat_dict(stats.allocated_bytes),
+                  "active_requests"_a = stat_dict(stats.active_requests),
+                  "active_bytes"_a = stat_dict(stats.active_bytes));
+}
+
+const Submodule kNpuMemory("npu", [](py::module_& module) {
+  module.def("memory_stats", device_memory_stats);
+  module.def("memory_fraction",
+             [](int device) { return npu::runtime_device(device).allocator().fraction(); });
+  module.def("set_memory_fraction", [](int device, double fraction) {
+    npu::runtime_device(device).allocator().set_fraction(fraction);
+  });
+  module.def("erase_stream", [](const at::Tensor& tensor, c10::Stream stream) {
+    npu::erase_stream(tensor.storage().data_ptr(), stream);
+  });
+  module.def("host_memory_stats", host_memory_stats);
+  module.def("empty_host_cache", [] { pinned_pool().empty_cache(); });
+  module.def("reset_peak_host_stats", [] { pinned_pool().reset_peak_stats(); });
+  module.def("reset_accumulated_host_stats", [] { pinned_pool().reset_accumulated_stats(); });
+});
+
+}  // namespace
+}  // namespace anypu::bindings

@@ -1,0 +1,23 @@
+// The command line checks its options with the runtime's parser, without the second that importing PyTorch
+// takes.
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "runtime/settings.h"
+
+namespace py = pybind11;
+namespace runtime = anypu::runtime;
+
+PYBIND11_MODULE(_options, module) {
+  py::class_<runtime::Option>(module, "Option", py::module_local())
+      .def_readonly("name", &runtime::Option::name)
+      .def_readonly("placeholder", &runtime::Option::placeholder)
+      .def_readonly("help", &runtime::Option::help)
+      .def_property_readonly("variable", &runtime::Option::variable_name);
+  module.attr("OPTIONS") = std::vector(runtime::options().begin(), runtime::options().end());
+  module.attr("MAX_DEVICES") = runtime::kMaxDevices;
+  module.def("count_devices", [](const runtime::OptionValues& given, std::string_view prefix) {
+    return runtime::read_settings(given, prefix).devices;
+  });
+}

@@ -1,0 +1,124 @@
+#include "npu/allocator.h"
+
+#include <cstring>
+
+#include <ATen/core/Tensor.h>
+
+#include "npu/device.h"
+#include "npu/enable.h"
+#include "npu/launch.h"
+#include "runtime/error.h"
+
+namespace anypu::npu {
+namespace {
+
+void free_block(void* context) {
+  // A forked child has neither the memory nor, perhaps, an unlocked allocator.
+  if (context == nullptr || runtime::Runtime::in_bad_fork()) return;
+  auto* block = static_cast<runtime::Block*>(context);
+  block->owner->free(block);
+}
+
+// Null for empty storages and for memory that came from elsewhere.
+runtime::Block* block_of(const c10::DataPtr& data) { return data.cast_context<runtime::Block>(free_block); }
+
+void copy_stats(const runtime::PoolStats& from, c10::CachingAllocator::StatArray& to) {
+  for (size_t pool = 0; pool < from.size(); ++pool) copy_stat(from[pool], to[pool]);
+}
+
+class NpuAllocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    return allocate_on(runtime::current_stream(runtime::current_device()), bytes);
+  }
+  bool is_simple_data_ptr(const c10::DataPtr& data) const override {
+    return data.get_deleter() == free_block;
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    launch(torch_stream(runtime::current_stream(runtime::current_device())), "copy", {},
+           [=] { std::memcpy(to, from, bytes); });
+  }
+
+  bool initialized() override { return runtime::Runtime::started(); }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    if (!initialized()) return;
+    for (int index = 0; index < runtime::Runtime::device_count(); ++index) of(index).empty_cache();
+  }
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    if (runtime::Block* block = block_of(data)) block->owner->record_stream(block, runtime_stream(stream));
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    const runtime::MemoryStats from = of(index).stats();
+    c10::CachingDeviceAllocator::DeviceStats to;
+    copy_stats(from.allocation, to.allocation);
+    copy_stats(from.segment, to.segment);
+    copy_stats(from.active, to.active);
+    copy_stats(from.inactive_split, to.inactive_split);
+    copy_stats(from.allocated_bytes, to.allocated_bytes);
+    copy_stats(from.reserved_bytes, to.reserved_bytes);
+    copy_stats(from.active_bytes, to.active_bytes);
+    copy_stats(from.inactive_split_bytes, to.inactive_split_bytes);
+    copy_stats(from.requested_bytes, to.requested_bytes);
+    to.num_alloc_retries = from.num_alloc_retries;
+    to.num_ooms = from.num_ooms;
+    to.num_device_alloc = from.segment[0].allocated;
+    to.num_device_free = from.segment[0].freed;
+    to.max_split_size = -1;
+    return to;
+  }
+  void resetAccumulatedStats(c10::DeviceIndex index) override { of(index).reset_accumulated_stats(); }
+  void resetPeakStats(c10::DeviceIndex index) override { of(index).reset_peak_stats(); }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    return {of(index).unreserved_bytes(), of(index).capacity()};
+  }
+
+ private:
+  static runtime::CachingAllocator& of(int index) { return runtime_device(index).allocator(); }
+};
+
+const OnEnable kRegisterAllocator([] { c10::SetAllocator(kNpu, &device_allocator()); });
+
+}  // namespace
+
+c10::DeviceAllocator& device_allocator() {
+  static auto& allocator = *new NpuAllocator();
+  return allocator;
+}
+
+c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes) {
+  const c10::Device device = npu_device(stream.device());
+  if (bytes == 0) return {nullptr, nullptr, free_block, device};
+  try {
+    runtime::Block* block = runtime_device(stream.device()).allocator().allocate(bytes, stream);
+    return {block->address, block, free_block, device};
+  } catch (const runtime::OutOfMemory& error) {
+    C10_THROW_ERROR(OutOfMemoryError, error.what());
+  }
+}
+
+void resize_storage(const c10::Storage& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const runtime::Stream& stream = runtime::current_stream(storage.device().index());
+  const size_t kept = storage.data() == nullptr ? 0 : std::min(bytes, storage.nbytes());
+  const c10::DataPtr old = storage.set_data_ptr(allocate_on(stream, bytes));
+  storage.set_nbytes(bytes);
+  if (kept == 0) return;
+  const std::array accesses{Access::bytes(old.get(), kept, false), Access::bytes(storage.data(), kept, true)};
+  launch(torch_stream(stream), "resize_", accesses,
+         [to = storage.mutable_data(), from = old.get(), kept] { std::memcpy(to, from, kept); });
+  // The copy is ours, so keeping the old block until it is done is too.
+  device_allocator().recordStream(old, torch_stream(stream));
+}
+
+void erase_stream(const c10::DataPtr& data, c10::Stream stream) {
+  if (data.get() == nullptr) return;
+  runtime::Block* block = block_of(data);
+  if (block == nullptr) {
+    TORCH_WARN_ONCE("erase_stream does nothing for memory that is not from the npu caching allocator");
+  } else if (block->stream == &runtime::current_stream(data.device().index())) {
+    block->owner->erase_stream(block, runtime_stream(stream));
+  }
+}
+
+}  // namespace anypu::npu

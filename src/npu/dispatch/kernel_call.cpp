@@ -1,0 +1,199 @@
+#include "npu/dispatch/kernel_call.h"
+
+#include <cstring>
+
+#include <ATen/Parallel.h>
+
+#include "npu/errors.h"
+#include "npu/launch.h"
+
+namespace anypu::npu {
+namespace {
+
+c10::IValue without_tensors(const c10::IValue& value) {
+  if (value.isTensor()) return at::Tensor();
+  if (value.isDevice()) return c10::Device(c10::kCPU);
+  if (value.isGenerator()) return {};
+  if (!value.isList()) return value;
+  const auto elements = value.toListRef();
+  if (std::ranges::none_of(elements, &c10::IValue::isTensor)) return value;
+  c10::impl::GenericList list(value.toList().elementType());
+  list.reserve(elements.size());
+  for (const c10::IValue& element : elements) list.push_back(without_tensors(element));
+  return list;
+}
+
+// The caller may change or free a CPU operand as soon as the launch returns.
+at::Tensor snapshot(const at::Tensor& tensor) {
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.use_count() <= 2) return tensor;
+  const KernelScope scope;
+  at::Tensor copy = host_alias(tensor).clone();
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) copy.unsafeGetTensorImpl()->set_wrapped_number(true);
+  return copy;
+}
+
+// OpenMP keeps its thread count per thread, so a stream has to follow torch.set_num_threads.
+void follow_thread_count(int threads) {
+  thread_local int followed = 0;
+  if (std::exchange(followed, threads) != threads) at::init_num_threads();
+}
+
+// Where a result has to end up.
+struct Destination {
+  const Layout& layout;
+  void* base;
+  int64_t storage_offset;
+
+  char* first() const { return static_cast<char*>(base) + storage_offset * c10::elementSize(layout.dtype); }
+
+  bool holds(const at::Tensor& result) const {
+    return result.scalar_type() == layout.dtype && layout.places_elements_like(result) &&
+           (result.numel() == 0 || result.const_data_ptr() == first());
+  }
+
+  void receive(const at::Tensor& result) const {
+    if (layout.places_elements_like(result) && !result.is_non_overlapping_and_dense() &&
+        std::ranges::count(layout.strides, 0) > 0) {
+      // copy_ refuses to write an expanded tensor.
+      std::memmove(first(), result.const_data_ptr(), layout.span_bytes());
+    } else {
+      tensor_over(borrow_storage(first(), layout.span_bytes()), layout, 0).copy_(result);
+    }
+  }
+};
+
+void check_against_plan(const at::Tensor& result, const Layout& layout) {
+  TORCH_CHECK(result.defined(), "its kernel left out a result that was planned",
+              ops_error(ErrorCode::kInternal));
+  TORCH_CHECK(result.scalar_type() == layout.dtype && result.sizes() == layout.sizes, "its kernel returned ",
+              result.scalar_type(), result.sizes(), " where ", layout.dtype, c10::IntArrayRef(layout.sizes),
+              " was planned. This is a defect of anypu; please report it.", ops_error(ErrorCode::kInternal));
+}
+
+}  // namespace
+
+KernelCall::KernelCall(std::shared_ptr<const Plan> plan, const Invocation& invocation, RandomDraw draw)
+    : plan_(std::move(plan)), draw_(draw), threads_(at::get_num_threads()) {
+  for (const c10::IValue& value : invocation.arguments) arguments_.push_back(without_tensors(value));
+  for (const Operand& operand : invocation.operands) {
+    const at::Tensor& tensor = *operand.tensor;
+    if (operand.on_host) {
+      bindings_.push_back({.host = snapshot(tensor)});
+      continue;
+    }
+    const c10::Storage& storage = tensor.storage();
+    void* base = operand.written ? storage.mutable_data() : const_cast<void*>(storage.data());
+    bindings_.push_back({base, storage.nbytes(), tensor.storage_offset()});
+  }
+}
+
+void KernelCall::use_scratch(int fill) {
+  // Operands that share a storage share their scratch, at the same distances, so that overlap is still seen.
+  const auto& slots = plan_->slots;
+  std::vector<std::pair<size_t, size_t>> spans(slots.size(), {SIZE_MAX, 0});
+  for (size_t i = 0; i < slots.size(); ++i) {
+    const size_t first = bindings_[i].storage_offset * c10::elementSize(slots[i].layout.dtype);
+    auto& [begin, end] = spans[slots[i].storage_owner];
+    begin = std::min(begin, first / 64 * 64);
+    end = std::max(end, first + slots[i].layout.span_bytes());
+  }
+  scratch_.assign(slots.size(), nullptr);
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (slots[i].on_host) continue;
+    const auto [begin, end] = spans[slots[i].storage_owner];
+    auto& memory = scratch_[slots[i].storage_owner];
+    if (!memory) memory.reset(std::calloc(end - begin + 1, 1), std::free);
+    TORCH_CHECK_WITH(OutOfMemoryError, memory, "NPU out of memory. This machine has no room to plan ",
+                     plan_->info.name);
+
+    const Layout& layout = slots[i].layout;
+    const auto item = static_cast<int64_t>(c10::elementSize(layout.dtype));
+    Binding& binding = bindings_[i];
+    binding = {memory.get(), end - begin, binding.storage_offset - static_cast<int64_t>(begin) / item};
+    if (fill == 0) continue;
+    const Layout flat = Layout::contiguous(static_cast<int64_t>(layout.span_bytes()) / item, layout.dtype);
+    tensor_over(borrow_storage(binding.base, binding.storage_bytes), flat, binding.storage_offset)
+        .fill_(fill);
+  }
+}
+
+KernelResults KernelCall::run_kernel() const {
+  const OperatorInfo& info = plan_->info;
+  KernelResults results;
+  torch::jit::Stack& stack = results.values;
+  stack.assign(arguments_.begin(), arguments_.end());
+  int copied_list = -1;
+  for (size_t i = 0; i < bindings_.size(); ++i) {
+    const Plan::Slot& slot = plan_->slots[i];
+    const Binding& binding = bindings_[i];
+    if (slot.on_host) {
+      results.operands.push_back(binding.host);
+    } else {
+      c10::Storage storage = slot.storage_owner < static_cast<int>(i)
+                                 ? results.operands[slot.storage_owner].storage()
+                                 : borrow_storage(binding.base, binding.storage_bytes);
+      results.operands.push_back(tensor_over(std::move(storage), slot.layout, binding.storage_offset));
+    }
+    c10::IValue& argument = stack[slot.argument];
+    if (slot.element < 0) {
+      argument = results.operands.back();
+      continue;
+    }
+    if (std::exchange(copied_list, slot.argument) != slot.argument) argument = argument.toList().copy();
+    argument.toList().set(slot.element, results.operands.back());
+  }
+  if (info.generator_argument >= 0) stack[info.generator_argument] = host_generator_for(draw_);
+  follow_thread_count(threads_);
+  info.op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  return results;
+}
+
+void KernelCall::execute() {
+  const KernelScope scope(/*inference=*/plan_->info.built_in);
+  Lending lending;
+  if (adopted_) return deliver(*adopted_, lending);
+  for (size_t i = 0; i < output_bases_.size(); ++i) {
+    lending.lend(output_bases_[i], plan_->outputs[i].storage_bytes,
+                 plan_->ordinals[i].load(std::memory_order_relaxed));
+  }
+  deliver(run_kernel(), lending);
+}
+
+void KernelCall::run() {
+  run_as_task([this] { execute(); });
+}
+
+void KernelCall::deliver(const KernelResults& results, const Lending& lending) const {
+  std::vector<std::pair<Destination, at::Tensor>> astray;
+  const auto check = [&](const Destination& destination, const at::Tensor& result) {
+    if (result.defined() && destination.holds(result)) return true;
+    check_against_plan(result, destination.layout);
+    astray.emplace_back(destination, result);
+    return false;
+  };
+
+  const auto outputs = plan_->outputs_among(results.values);
+  TORCH_CHECK(outputs.size() == output_bases_.size(), "its kernel returned ", outputs.size(),
+              " tensors where ", output_bases_.size(), " were planned", ops_error(ErrorCode::kInternal));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Plan::Output& output = plan_->outputs[i];
+    if (check({output.layout, output_bases_[i], output.storage_offset}, outputs[i]) || adopted_) continue;
+    plan_->ordinals[i] = lending.ordinal_of(outputs[i].storage().data());
+    ++dispatch_counters().copied_outputs;
+  }
+  for (size_t i = 0; i < bindings_.size(); ++i) {
+    const Plan::Slot& slot = plan_->slots[i];
+    if (slot.written)
+      check({slot.layout, bindings_[i].base, bindings_[i].storage_offset}, results.operands[i]);
+  }
+
+  // A result that landed in an output's memory moves out before anything is written there.
+  const Lending plain_allocations;
+  for (auto& [destination, result] : astray) {
+    const void* base = result.storage().data();
+    if (base == destination.base || lending.is_lent(base)) result = result.clone();
+  }
+  for (const auto& [destination, result] : astray) destination.receive(result);
+}
+
+}  // namespace anypu::npu

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <memory>
+
+#include "npu/dispatch/lending.h"
+#include "npu/dispatch/plan.h"
+#include "npu/generator.h"
+#include "runtime/task.h"
+
+namespace anypu::npu {
+
+// The CPU tensors that a kernel was given and what it returned.
+struct KernelResults {
+  c10::SmallVector<at::Tensor, 6> operands;
+  torch::jit::Stack values;
+};
+
+// One run of a CPU kernel on device memory. It holds addresses and plain values, and no npu tensor.
+class KernelCall final : public runtime::Task {
+ public:
+  KernelCall(std::shared_ptr<const Plan> plan, const Invocation& invocation, RandomDraw draw);
+
+  // Names the memory of the plan's next output.
+  void add_output(void* base) { output_bases_.push_back(base); }
+  // Points the call at scratch memory instead, filled with the value, to try the kernel without its inputs.
+  void use_scratch(int fill);
+  // Runs the kernel and returns what it made. Needs a KernelScope.
+  KernelResults run_kernel() const;
+  // Makes the call merely deliver these results, of a run that has already happened.
+  void adopt(KernelResults results) { adopted_ = std::make_unique<KernelResults>(std::move(results)); }
+
+  // Runs the kernel into the planned outputs. Throws if its results are not what the plan says.
+  void execute();
+  void run() override;
+
+ private:
+  struct Binding {
+    void* base = nullptr;
+    size_t storage_bytes = 0;
+    int64_t storage_offset = 0;
+    // A private copy of an operand that is on the CPU.
+    at::Tensor host;
+  };
+
+  void deliver(const KernelResults& results, const Lending& lending) const;
+
+  std::shared_ptr<const Plan> plan_;
+  // Tensors are left out; lists of them are kept with empty places.
+  c10::SmallVector<c10::IValue, 6> arguments_;
+  c10::SmallVector<Binding, 4> bindings_;
+  c10::SmallVector<void*, 3> output_bases_;
+  RandomDraw draw_;
+  int threads_;
+  std::vector<std::shared_ptr<void>> scratch_;
+  std::unique_ptr<KernelResults> adopted_;
+};
+
+}  // namespace anypu::npu

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "npu/alias.h"
+#include "npu/dispatch/invocation.h"
+
+namespace anypu::npu {
+
+// What a kernel does to metadata for one signature, so that a launch can return before the kernel has run.
+// Immutable once cached, but for the ordinals.
+struct Plan {
+  struct Slot : Position {
+    // For a tensor that the kernel resizes, the layout that it ends with.
+    Layout layout;
+    bool resized = false;
+  };
+  struct Output {
+    Layout layout;
+    size_t storage_bytes = 0;
+    int64_t storage_offset = 0;
+  };
+  struct Result {
+    enum class Kind { kArgument, kTensor, kTensorList, kValue };
+    Kind kind;
+    // The argument, or the first of `count` outputs.
+    int index = 0;
+    int count = 0;
+    c10::IValue value;
+  };
+
+  // Has the slots, and no results yet.
+  explicit Plan(const Invocation& invocation);
+  // Records a kernel's or a shape function's results.
+  void add_results(c10::ArrayRef<c10::IValue> values);
+  // The new tensors among such results, in the order of `outputs`.
+  c10::SmallVector<at::Tensor, 4> outputs_among(c10::ArrayRef<c10::IValue> values) const;
+  // Whether it takes about as long to run as to hand to another thread.
+  bool is_tiny() const;
+
+  const OperatorInfo& info;
+  std::vector<Slot> slots;
+  std::vector<Result> results;
+  std::vector<Output> outputs;
+  // For each output, which of the kernel's allocations of its size becomes it. A wrong guess costs one copy,
+  // and is then corrected.
+  mutable std::vector<std::atomic<int>> ordinals;
+  bool tiny = false;
+};
+
+// The cache is bounded: when it is full, plans not used since it was last full go. Thread-safe.
+std::shared_ptr<const Plan> find_plan(const Signature& signature);
+void keep_plan(const Signature& signature, std::shared_ptr<const Plan> plan);
+
+// How launches went, for tests and tuning.
+struct DispatchCounters {
+  std::atomic<int64_t> plans_from_shapes{0};
+  std::atomic<int64_t> plans_from_runs{0};
+  std::atomic<int64_t> plans_from_trials{0};
+  // Outputs of a planned launch that the kernel did not write in place.
+  std::atomic<int64_t> copied_outputs{0};
+  std::atomic<int64_t> cached_plans{0};
+};
+DispatchCounters& dispatch_counters();
+
+}  // namespace anypu::npu

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "npu/dispatch/operator_info.h"
+
+namespace anypu::npu {
+
+// Launches an operator's CPU kernel on npu tensors, and replaces its arguments on the stack with its results.
+void run_operator(const OperatorInfo& info, torch::jit::Stack& stack);
+
+}  // namespace anypu::npu

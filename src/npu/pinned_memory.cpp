@@ -1,0 +1,66 @@
+#include "npu/pinned_memory.h"
+
+#include <ATen/core/CachingHostAllocator.h>
+
+#include "npu/allocator.h"
+#include "npu/device.h"
+#include "npu/enable.h"
+#include "runtime/error.h"
+
+namespace anypu::npu {
+namespace {
+
+runtime::PinnedAllocator& pinned_blocks() { return runtime::Runtime::get().pinned_allocator(); }
+
+void free_pinned(void* address) {
+  if (address != nullptr && !runtime::Runtime::in_bad_fork()) pinned_blocks().free(address);
+}
+
+class PinnedHostAllocator final : public at::HostAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    try {
+      void* address = bytes == 0 ? nullptr : pinned_blocks().allocate(bytes);
+      return {address, address, free_pinned, c10::kCPU};
+    } catch (const runtime::OutOfMemory& error) {
+      C10_THROW_ERROR(OutOfMemoryError, error.what());
+    }
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return free_pinned; }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+  bool record_event(void* address, void* /*context*/, c10::Stream stream) override {
+    return pinned_blocks().record_transfer(address, runtime_stream(stream));
+  }
+  void empty_cache() override { pinned_blocks().empty_cache(); }
+
+  at::HostStats get_stats() override {
+    const runtime::PinnedStats from = pinned_blocks().stats();
+    at::HostStats to;
+    copy_stat(from.active_requests, to.active_requests);
+    copy_stat(from.active_bytes, to.active_bytes);
+    copy_stat(from.allocations, to.allocations);
+    copy_stat(from.allocated_bytes, to.allocated_bytes);
+    to.num_host_alloc = from.allocations.allocated;
+    to.num_host_free = from.allocations.freed;
+    return to;
+  }
+  void reset_accumulated_stats() override { pinned_blocks().reset_accumulated_stats(); }
+  void reset_peak_stats() override { pinned_blocks().reset_peak_stats(); }
+};
+
+PinnedHostAllocator& pinned_host_allocator = *new PinnedHostAllocator();
+
+const OnEnable kRegisterPinnedAllocator([] { at::setHostAllocator(kNpu, &pinned_host_allocator); });
+
+}  // namespace
+
+c10::Allocator& pinned_allocator() { return pinned_host_allocator; }
+
+bool is_pinned(const void* address) {
+  return runtime::Runtime::started() && pinned_blocks().block_of(address) != nullptr;
+}
+
+}  // namespace anypu::npu

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "runtime/memory_stats.h"
+
+namespace anypu::runtime {
+
+class Stream;
+class CachingAllocator;
+struct Block;
+
+// Orders free blocks for a best fit within one stream.
+struct BestFit {
+  bool operator()(const Block* a, const Block* b) const;
+};
+using FreeBlocks = std::set<Block*, BestFit>;
+
+// A piece of a segment. The pieces of one segment form a list in address order.
+struct Block {
+  char* address = nullptr;
+  size_t size = 0;
+  size_t requested = 0;
+  // Only this stream may reuse the block without waiting.
+  const Stream* stream = nullptr;
+  CachingAllocator* owner = nullptr;
+  bool small = false;
+  bool free = true;
+  Block* previous = nullptr;
+  Block* next = nullptr;
+  // Streams named by record_stream, then how many of them have yet to pass the point of the free.
+  std::vector<const Stream*> other_streams;
+  size_t unfinished_streams = 0;
+  // Its place among the free blocks, or while in use the node for that, kept to save an allocation.
+  FreeBlocks::iterator position;
+  FreeBlocks::node_type node;
+
+  bool is_split() const { return previous != nullptr || next != nullptr; }
+};
+
+// Splits segments into blocks and merges them again, keeping the inactive_split statistics. Not thread-safe.
+class BlockPool {
+ public:
+  BlockPool(bool small, MemoryStats& stats) : small_(small), stats_(stats) {}
+  BlockPool(const BlockPool&) = delete;
+  ~BlockPool();
+
+  void add_segment(char* address, size_t size, const Stream* stream);
+  // The smallest free block of the stream that fits, cut to size. Null if there is none.
+  Block* take(size_t size, const Stream* stream);
+  void give_back(Block* block);
+  // Forgets every segment that is wholly free, and returns their addresses and sizes.
+  std::vector<std::pair<char*, size_t>> remove_free_segments();
+
+ private:
+  Block* new_block();
+  void insert(Block* block);
+  void remove(Block* block);
+  // Makes `block` absorb the one after it.
+  void absorb_next(Block* block);
+
+  const bool small_;
+  MemoryStats& stats_;
+  FreeBlocks free_;
+  std::vector<std::unique_ptr<Block>> spare_;
+};
+
+}  // namespace anypu::runtime

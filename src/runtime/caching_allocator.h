@@ -1,0 +1,78 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "runtime/block_pool.h"
+#include "runtime/stream.h"
+
+namespace anypu::runtime {
+
+// One device's memory, with the vendor's size classes. Thread-safe.
+//
+// Stream order: a freed block goes back at once to the stream that allocated it, although queued work may
+// still use it, because whatever uses it next is queued later. Other streams must be named by record_stream.
+class CachingAllocator {
+ public:
+  struct Config {
+    int device;
+    uint64_t capacity;
+    uint64_t padding;
+    // Waits for all of the device's streams. Never called with the allocator's mutex held.
+    std::function<void()> drain_device;
+  };
+
+  CachingAllocator(Executor& executor, Config config) : executor_(executor), config_(std::move(config)) {}
+  ~CachingAllocator();
+
+  // Waits for the device only when memory is short. Throws OutOfMemory once the cache has been released.
+  Block* allocate(size_t bytes, const Stream& stream);
+  // Never waits.
+  void free(Block* block);
+
+  // After its free, the block stays out of use until the stream has finished the work that it had by then.
+  void record_stream(Block* block, const Stream& stream);
+  void erase_stream(Block* block, const Stream& stream);
+
+  // Waits for the device and returns unused segments to the executor.
+  void empty_cache();
+  bool owns(const void* address) const;
+
+  // Limits the reserved memory to a share of the capacity.
+  void set_fraction(double fraction);
+  double fraction() const;
+  uint64_t capacity() const { return config_.capacity; }
+  uint64_t unreserved_bytes() const;
+
+  MemoryStats stats() const;
+  void reset_peak_stats();
+  void reset_accumulated_stats();
+
+ private:
+  Block* try_allocate(size_t bytes, const Stream& stream);
+  bool add_segment(size_t size, bool small, const Stream& stream);
+  void reclaim_finished_blocks();
+  void reclaim(Block* block);
+  uint64_t allowed_bytes() const;
+  std::string describe_exhaustion(size_t bytes) const;
+  size_t rounded_size(size_t bytes) const;
+  BlockPool& pool(bool small) { return small ? small_pool_ : large_pool_; }
+
+  Executor& executor_;
+  const Config config_;
+  mutable std::mutex mutex_;
+  double fraction_ = 1;
+  MemoryStats stats_;
+  BlockPool small_pool_{true, stats_};
+  BlockPool large_pool_{false, stats_};
+  std::map<const void*, size_t> segments_;
+  // Freed blocks that each stream still has to pass, in its order.
+  std::map<const Stream*, std::deque<std::pair<std::shared_ptr<Fence>, Block*>>> awaited_;
+  // Out of the pools, but still mapped because queued work may touch them.
+  std::vector<std::pair<char*, size_t>> retired_;
+};
+
+}  // namespace anypu::runtime

@@ -1,0 +1,48 @@
+#include "runtime/chip.h"
+
+#include <array>
+
+#include "runtime/text.h"
+
+namespace anypu::runtime {
+namespace {
+
+constexpr std::array kChips{
+    Chip{.name = "Ascend910B3",
+         .memory = 64ULL << 30,
+         .l2_cache = 192ULL << 20,
+         .cube_cores = 20,
+         .vector_cores = 40,
+         .soc_version = 223,
+         .allocation_padding = 32},
+    Chip{.name = "Ascend950",
+         .memory = 128ULL << 30,
+         .l2_cache = 128ULL << 20,
+         .cube_cores = 32,
+         .vector_cores = 64,
+         .soc_version = 260,
+         .allocation_padding = 32},
+    Chip{.name = "generic",
+         .memory = 64ULL << 30,
+         .l2_cache = 0,
+         .cube_cores = 1,
+         .vector_cores = 1,
+         .soc_version = -1,
+         .allocation_padding = 0},
+};
+
+}  // namespace
+
+std::span<const Chip> chips() { return kChips; }
+
+const Chip* find_chip(std::string_view name) {
+  std::string wanted = lower(trim(name));
+  std::erase_if(wanted, [](char c) { return c == ' ' || c == '-' || c == '_'; });
+  for (const Chip& chip : kChips) {
+    const std::string known = lower(chip.name);
+    if (known == wanted || known == "ascend" + wanted) return &chip;
+  }
+  return nullptr;
+}
+
+}  // namespace anypu::runtime

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+
+namespace anypu::runtime {
+
+// Bytes that this process could still touch: the machine's available memory, or less under a cgroup's limit.
+uint64_t available_host_memory();
+
+// Anonymous mappings that are committed when touched, and refused if touching them all could not succeed.
+// Each is a mapping of its own, so that it can be protected or replaced by a shared one in place.
+// Thread-safe.
+class HostMemory {
+ public:
+  explicit HostMemory(std::function<uint64_t()> available = available_host_memory)
+      : available_(std::move(available)) {}
+
+  // Null if the host cannot back it. A forked child inherits the mapping only if `inherited`.
+  void* map(size_t bytes, bool inherited);
+  void unmap(void* address);
+
+ private:
+  uint64_t untouched_bytes() const;
+
+  const std::function<uint64_t()> available_;
+  std::mutex mutex_;
+  std::map<void*, size_t> mappings_;
+  uint64_t mapped_bytes_ = 0;
+};
+
+}  // namespace anypu::runtime

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "runtime/executor.h"
+
+namespace anypu::runtime {
+
+// A queue with a thread of its own, which starts with the first task and sleeps when there is none.
+// Tasks are numbered from 1 by their "ticket", so an untimed fence is just a number.
+class HostQueue final : public Queue {
+ public:
+  static constexpr uint64_t kCapacity = 4096;
+
+  explicit HostQueue(int priority) : priority_(priority) {}
+  // Runs what is pending first.
+  ~HostQueue() override;
+
+  void submit(std::unique_ptr<Task> task) override;
+  bool run_if_idle(Task& task) override;
+  std::shared_ptr<Fence> fence(bool timed) override;
+  void wait_for(std::shared_ptr<Fence> fence) override;
+  bool idle() const override { return completed_.load() == submitted_.load(); }
+  bool used() const override { return submitted_.load() > 0; }
+
+ private:
+  class TicketFence;
+  // Shared by the queues that inherit it, so that it is raised once.
+  struct Failure {
+    std::string message;
+    std::atomic<bool> raised{false};
+  };
+
+  uint64_t push(std::unique_ptr<Task> task);
+  void work();
+  void run(Task& task);
+  void complete_one();
+  // Gives up after kInterruptPeriod.
+  bool sleep_until_completed(uint64_t ticket);
+  void wait_until_completed(uint64_t ticket);
+  void keep_failure(std::shared_ptr<Failure> failure);
+  std::shared_ptr<Failure> failure_up_to(uint64_t ticket);
+
+  static constexpr uint64_t kNobodyWaits = UINT64_MAX;
+
+  const int priority_;
+  std::mutex mutex_;
+  std::condition_variable has_work_;
+  std::condition_variable progressed_;
+  std::vector<std::unique_ptr<Task>> pending_;
+  std::thread worker_;
+  bool worker_sleeps_ = false;
+  // A caller is running a task in the worker's place.
+  bool borrowed_ = false;
+  bool stopping_ = false;
+  std::shared_ptr<Failure> failure_;
+  uint64_t failure_ticket_ = 0;
+
+  // On lines of their own, since the two sides write one each and spin on the other.
+  alignas(64) std::atomic<uint64_t> submitted_{0};
+  alignas(64) std::atomic<uint64_t> completed_{0};
+  // The earliest ticket that a sleeping thread waits for.
+  std::atomic<uint64_t> wake_at_{kNobodyWaits};
+};
+
+// From now on queued tasks are dropped instead of run. For a process that exits on an error.
+void abandon_work();
+
+}  // namespace anypu::runtime

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/device.h"
+#include "runtime/pinned_allocator.h"
+#include "runtime/settings.h"
+
+namespace anypu::runtime {
+
+// The process's devices. It starts on first use and is never destroyed, because the order in which libraries
+// destroy their statics is not ours to choose. Thread-safe.
+class Runtime {
+ public:
+  // Called once, before anything else here. `on_start` runs when the runtime has started.
+  static void configure(const Settings& settings, void (*on_start)() = nullptr);
+  static const Settings& settings();
+
+  // Starts it if need be. Throws in a child that was forked after the start.
+  static Runtime& get();
+  static bool started();
+  static bool in_bad_fork();
+  // Starts nothing. Until the start it follows changes of ASCEND_RT_VISIBLE_DEVICES.
+  static int device_count();
+
+  // Finishes the queued work, or drops it, and prints failures that no synchronization raised.
+  // Afterwards operators block, so that none is running when the process's statics go.
+  static void prepare_exit(bool finish_work);
+  static bool operators_block();
+
+  // Throws for an index that is not a visible device.
+  Device& device(int index);
+  PinnedAllocator& pinned_allocator() { return pinned_allocator_; }
+
+ private:
+  Runtime();
+
+  HostMemory host_memory_;
+  std::unique_ptr<Executor> executor_;
+  PinnedAllocator pinned_allocator_{host_memory_};
+  std::vector<std::unique_ptr<Device>> devices_;
+};
+
+// Throws unless the index is a visible device. Starts nothing.
+void check_device_index(int index);
+
+// The current device and each device's current stream belong to the calling thread. These neither check their
+// arguments nor start the runtime, since guards call them from destructors.
+int current_device() noexcept;
+void set_current_device(int device) noexcept;
+int current_stream_id(int device) noexcept;
+void set_current_stream_id(int device, int id) noexcept;
+
+const Stream& current_stream(int device);
+
+}  // namespace anypu::runtime

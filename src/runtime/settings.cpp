@@ -1,0 +1,100 @@
+#include "runtime/settings.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+#include "runtime/error.h"
+#include "runtime/text.h"
+
+namespace anypu::runtime {
+namespace {
+
+std::string read_devices(std::string_view text, Settings& settings) {
+  settings.devices = parse_number<int>(text).value_or(0);
+  if (settings.devices >= 1 && settings.devices <= kMaxDevices) return "";
+  return "a whole number from 1 to " + std::to_string(kMaxDevices);
+}
+
+std::string read_memory(std::string_view text, Settings& settings) {
+  settings.memory = parse_size(text);
+  if (settings.memory >= 2ULL << 20 && settings.memory <= 1ULL << 40) return "";
+  return "a size from 2MiB to 1TiB, such as 16GiB";
+}
+
+std::string read_chip(std::string_view text, Settings& settings) {
+  settings.chip = find_chip(text);
+  if (settings.chip != nullptr) return "";
+  std::string choices;
+  for (const Chip& chip : chips()) choices.append(choices.empty() ? "one of " : ", ").append(chip.name);
+  return choices;
+}
+
+constexpr std::array kOptions{
+    Option{"devices", "N", "how many devices there are (default: 1, or --nproc)", read_devices},
+    Option{"memory", "SIZE", "each device's memory, such as 16GiB (default: the chip's)", read_memory},
+    Option{"chip", "NAME", "Ascend910B3 (default), Ascend950, or generic for no restrictions", read_chip},
+};
+
+[[noreturn]] void refuse(std::string_view label, std::string_view text, std::string_view choices) {
+  throw OptionError(std::string(label) + " must be " + std::string(choices) + ", not " + quote(text));
+}
+
+int read_level(const std::string& name, int fallback, int highest, std::string_view choices) {
+  const auto text = variable(name);
+  if (!text) return fallback;
+  const int level = parse_number<int>(*text).value_or(-1);
+  if (level < 0 || level > highest) refuse(name, *text, choices);
+  return level;
+}
+
+}  // namespace
+
+std::string Option::variable_name() const {
+  std::string result = "ANYPU_";
+  for (const unsigned char c : name) result += static_cast<char>(std::toupper(c));
+  return result;
+}
+
+std::span<const Option> options() { return kOptions; }
+
+Settings read_settings(const OptionValues& given, std::string_view prefix) {
+  for (const auto& [name, text] : given) {
+    if (std::ranges::find(kOptions, name, &Option::name) == kOptions.end()) {
+      throw OptionError("there is no option " + quote(name));
+    }
+  }
+  Settings settings;
+  for (const Option& option : kOptions) {
+    const auto entry = given.find(std::string(option.name));
+    const bool is_given = entry != given.end();
+    const auto text = is_given ? entry->second : variable(option.variable_name());
+    if (!text) continue;
+    const std::string choices = option.read(*text, settings);
+    if (choices.empty()) continue;
+    refuse(is_given ? std::string(prefix).append(option.name) : option.variable_name(), *text, choices);
+  }
+  const bool blocking = read_level("ASCEND_LAUNCH_BLOCKING", 0, 1, "0 or 1") == 1;
+  const bool queued = read_level("TASK_QUEUE_ENABLE", 1, 2, "0, 1 or 2") != 0;
+  settings.blocking = blocking || !queued;
+  return settings;
+}
+
+int count_visible_devices(const char* list, int devices) {
+  if (list == nullptr) return devices;
+  int count = 0;
+  int previous = -1;
+  for (const std::string_view spaced : split(list, ',')) {
+    const std::string_view item = trim(spaced);
+    const std::string_view digits = item.substr(0, item.find_first_not_of("0123456789"));
+    const auto index = parse_number<int>(digits);
+    if (!index || *index >= devices) break;
+    if (*index <= previous) return 0;
+    previous = *index;
+    ++count;
+    if (digits.size() < item.size()) break;
+  }
+  return count;
+}
+
+}  // namespace anypu::runtime

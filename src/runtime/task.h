@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+namespace anypu::runtime {
+
+// A piece of device work. It may be run and destroyed on any thread, so it holds memory, never Python
+// objects.
+class Task {
+ public:
+  virtual ~Task() = default;
+  // An exception becomes the stream's failure.
+  virtual void run() = 0;
+
+  // Shown in errors. Must outlive the process's streams, as a literal does.
+  const char* name = "";
+};
+
+template <typename Function>
+std::unique_ptr<Task> make_task(Function function) {
+  struct FunctionTask final : Task {
+    explicit FunctionTask(Function&& body) : body(std::move(body)) {}
+    void run() override { body(); }
+    Function body;
+  };
+  return std::make_unique<FunctionTask>(std::move(function));
+}
+
+// True once the process is exiting without waiting for its work. A task that blocks should then give up.
+bool work_abandoned();
+
+}  // namespace anypu::runtime

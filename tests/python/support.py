@@ -1,0 +1,67 @@
+"""What tests in several folders share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+from anypu._native import C
+
+ROOT = Path(__file__).resolve().parents[2]
+ANYPU = str(Path(sys.executable).parent / "anypu")
+
+
+def clean_environment(**variables):
+    """This process's environment without whatever switched the device on."""
+    dropped = ("ANYPU_", "ASCEND_", "PYTHONPATH", "CUDA_VISIBLE_DEVICES")
+    return {name: value for name, value in os.environ.items() if not name.startswith(dropped)} | variables
+
+
+def run(*command, status=0, cwd=None, **variables):
+    result = subprocess.run(
+        list(map(str, command)),
+        env=clean_environment(**variables),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert status is None or result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def run_plain(code, **arguments):
+    """Runs Python code in a process where the device is off."""
+    return run(sys.executable, "-c", textwrap.dedent(code), **arguments)
+
+
+def run_on(code, *options, **arguments):
+    """Runs Python code under `anypu run` with these options."""
+    return run(ANYPU, "run", *options, sys.executable, "-c", textwrap.dedent(code), **arguments)
+
+
+@contextlib.contextmanager
+def blocked_stream():
+    """Holds the current stream for the block, and fails if anything in it waited for the stream."""
+    hold = C.npu.Hold(60)
+    marker = torch.npu.current_stream().record_event()
+    try:
+        yield
+        assert not marker.query(), "something waited for the stream"
+    finally:
+        hold.release()
+
+
+@contextlib.contextmanager
+def counted():
+    """Yields a dict that, after the block, says how each of the dispatcher's counters changed."""
+    torch.npu.synchronize()
+    before = C.npu.dispatch_counters()
+    change = {}
+    yield change
+    torch.npu.synchronize()
+    change.update({name: value - before[name] for name, value in C.npu.dispatch_counters().items()})
