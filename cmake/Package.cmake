@@ -12,5 +12,3 @@ write_basic_package_version_file(anypuConfigVersion.cmake COMPATIBILITY SameMajo
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/anypuConfig.cmake" "${CMAKE_CURRENT_BINARY_DIR}/anypuConfigVersion.cmake"
               "${CMAKE_CURRENT_LIST_DIR}/anypuTorch.cmake"
         DESTINATION anypu/lib/cmake/anypu)
-
-target_compile_options(anypu PRIVATE "-idirafter${CMAKE_CURRENT_SOURCE_DIR}/portable/gloo_declarations")

@@ -3,7 +3,7 @@
 # First, because importing PyTorch may autoload a back end that imports this package's modules.
 import torch as _torch  # noqa: F401
 
-from . import dist
+from . import dist, npu
 from ._build_info import VERSION as __version__
 from ._device import (
     DeviceProperties,
@@ -49,6 +49,7 @@ __all__ = [
     "is_available",
     "manual_seed",
     "memory",
+    "npu",
     "parse_device",
     "precision",
     "reset_peak_memory",

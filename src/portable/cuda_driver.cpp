@@ -38,9 +38,10 @@ std::optional<int> count_visible_devices(std::string_view list, int installed) {
   std::set<int64_t> visible;
   std::istringstream items{std::string(list)};
   for (std::string item; std::getline(items, item, ',');) {
-    if (trimmed(item).starts_with("GPU-") || trimmed(item).starts_with("MIG-")) return std::nullopt;
+    if (runtime::trim(item).starts_with("GPU-") || runtime::trim(item).starts_with("MIG-"))
+      return std::nullopt;
     // The driver stops at the first entry that it cannot use, and refuses a list with repeats.
-    const auto index = to_integer(trimmed(item));
+    const auto index = to_integer(item);
     if (!index || *index < 0 || *index >= installed) break;
     if (!visible.insert(*index).second) return 0;
   }

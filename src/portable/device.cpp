@@ -107,8 +107,10 @@ c10::Device started_device(OptionalDevice which) {
 
 c10::DeviceType device_type(OptionalDevice which) {
   if (which) return which->type();
-  const std::string_view forced = portable::variable("ANYPU_DEVICE");
-  if (!forced.empty() && portable::normalized(forced) != "auto") return portable::forced_type(forced);
+  if (const char* forced = std::getenv("ANYPU_DEVICE")) {
+    const std::string name = portable::normalized(forced);
+    if (!name.empty() && name != "auto") return portable::forced_type(forced);
+  }
   const portable::Accelerator& found = portable::accelerator();
   return found.count > 0 ? found.type : c10::kCPU;
 }

@@ -15,7 +15,7 @@ c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const c10::intrusive_ptr<c10
                                                     int size, std::chrono::milliseconds timeout) {
   using Gloo = c10d::ProcessGroupGloo;
   auto options = Gloo::Options::create(timeout);
-  std::istringstream interfaces{std::string(variable("GLOO_SOCKET_IFNAME"))};
+  std::istringstream interfaces{variable("GLOO_SOCKET_IFNAME")};
   for (std::string name; std::getline(interfaces, name, ',');) {
     options->devices.push_back(Gloo::createDeviceForInterface(name));
   }

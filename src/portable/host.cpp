@@ -57,11 +57,11 @@ constexpr CgroupFiles kCgroupVersions[] = {
 };
 
 void apply_cgroup_limit(const std::string& folder, const CgroupFiles& files, Memory& memory) {
-  const auto limit = to_integer(trimmed(read_file(folder + files.limit)));
+  const auto limit = to_integer(read_file(folder + files.limit));
   // Version 1 writes "no limit" as a number near the largest.
   if (!limit || *limit > (int64_t{1} << 62)) return;
   lower_to(memory.total, *limit);
-  const int64_t used = to_integer(trimmed(read_file(folder + files.usage))).value_or(0) -
+  const int64_t used = to_integer(read_file(folder + files.usage)).value_or(0) -
                        bytes_after(read_file(folder + "/memory.stat"), files.reclaimable).value_or(0);
   lower_to(memory.free, std::clamp<int64_t>(*limit - used, 0, *limit));
 }
@@ -83,7 +83,7 @@ void apply_cgroup_limits(const std::string& root, Memory& memory) {
 std::string processor_name() {
   const std::string cpuinfo = read_file("/proc/cpuinfo");
   for (const char* key : {"model name", "Model", "Hardware"}) {
-    if (const auto name = trimmed(line_after(cpuinfo, key)); !name.empty()) return std::string(name);
+    if (const auto name = runtime::trim(line_after(cpuinfo, key)); !name.empty()) return std::string(name);
   }
   utsname system{};
   uname(&system);

@@ -57,7 +57,7 @@ Launch current_launch() {
 // Without a word from the launcher or the other ranks: one host if the master is this one, else one
 // rank to a device.
 int likely_ranks_per_host(const Launch& launch) {
-  const std::string_view master = variable("MASTER_ADDR");
+  const std::string master = variable("MASTER_ADDR");
   if (master.empty() || is_loopback(master) || device_type() == c10::kCPU) return launch.world_size;
   return std::min(launch.world_size, device_count());
 }

@@ -27,7 +27,7 @@ constexpr LauncherVariables kSlurm{"srun", "SLURM_PROCID", "SLURM_NTASKS", "SLUR
 
 // Launchers write -1 for "not set".
 std::optional<int> read_count(const char* name) {
-  const std::string_view text = variable(name);
+  const std::string text = variable(name);
   if (text.empty() || text == "-1") return std::nullopt;
   const auto value = to_integer(text);
   TORCH_CHECK_VALUE(value && *value >= 0 && *value <= std::numeric_limits<int>::max(), name,
@@ -62,7 +62,7 @@ std::optional<int> slurm_tasks_on_this_node(Launch& launch) {
   }
   launch.variables.emplace_back(name);
   int64_t node = read_count("SLURM_NODEID").value_or(0);
-  std::istringstream runs{std::string(variable(name))};
+  std::istringstream runs{variable(name)};
   for (std::string run; std::getline(runs, run, ',');) {
     const size_t repeat = run.ends_with(')') ? run.find("(x") : std::string::npos;
     const auto tasks = to_integer(run.substr(0, repeat));

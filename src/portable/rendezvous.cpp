@@ -92,7 +92,7 @@ c10::intrusive_ptr<c10d::Store> connect_store(const Launch& launch, milliseconds
                     "MASTER_PORT unless port 29500 is free there.");
 
   c10d::TCPStoreOptions options{.waitWorkers = false, .timeout = timeout, .multiTenant = true};
-  const std::string_view port_text = variable("MASTER_PORT");
+  const std::string port_text = variable("MASTER_PORT");
   const bool pick_port = port_text.empty() && one_host;
   if (!port_text.empty()) {
     const auto port = to_integer(port_text);

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from portable.launch import PACKAGE, output_of, run
+from portable.launch import output_of, run
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +13,7 @@ def build_outside(tmp_path_factory):
 
     def build(project):
         source = shutil.copytree(project, tmp_path_factory.mktemp(project.name) / "source")
-        options = [f"-Danypu_DIR={PACKAGE / 'lib/cmake/anypu'}"]
+        options = [f"-Danypu_DIR={output_of(['anypu', 'cmake-dir']).strip()}"]
         if shutil.which("ccache"):
             options.append("-DCMAKE_CXX_COMPILER_LAUNCHER=ccache")
         output_of(["cmake", "-S", source, "-B", source / "build", *options])

@@ -7,10 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import anypu
-
 TESTS = Path(__file__).parents[1]
-PACKAGE = Path(anypu.__file__).parent
 TIMEOUT = 280
 
 _INHERITED = (

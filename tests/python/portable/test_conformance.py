@@ -5,11 +5,12 @@ import pytest
 from portable import device_cases, dist_cases
 from portable.launch import Outcomes, case_names, torchrun_environments
 
-DEVICES = ["cpu", "cuda", "foreign-npu", "foreign-acme"]
+DEVICES = ["cpu", "npu", "cuda", "foreign-npu", "foreign-acme"]
 
 # Device, back end, ranks.
 JOBS = [
     *[("cpu", "gloo", size) for size in (1, 2, 3)],
+    ("npu", "gloo", 2),
     ("foreign-npu", "gloo", 3),
     ("cuda", "gloo", 2),
     ("cuda", "nccl", 1),

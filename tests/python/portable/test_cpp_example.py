@@ -39,3 +39,9 @@ def test_several_ranks_learn_the_same(program, losses_alone, launcher, ranks):
     output = output_of([*launcher(ranks), program], ANYPU_DEVICE="cpu")
     assert all(f"rank {rank} of {ranks} on cpu" in output for rank in range(ranks))
     assert losses(output) == pytest.approx(losses_alone, abs=1e-3)
+
+
+def test_it_runs_on_npu(program, losses_alone):
+    output = output_of(["anypu", "run", "--nproc", 2, program])
+    assert all(f"rank {rank} of 2 on npu:{rank}" in output for rank in range(2))
+    assert losses(output) == pytest.approx(losses_alone, abs=1e-3)

@@ -1,9 +1,8 @@
 import json
-import sys
 
 from portable.launch import run
 
-DOCTOR = [sys.executable, "-c", "import sys; from anypu import _doctor; sys.exit(_doctor.main(sys.argv[1:]))"]
+DOCTOR = ["anypu", "doctor"]
 
 
 def test_a_broken_vendor_package_is_explained(tmp_path):

@@ -137,3 +137,22 @@ with dist.main_process_first():
     assert results.pop(victim)[0] == -signal.SIGKILL
     for status, output in results:
         assert status == 1 and f"main_process_first: rank {victim} died" in output, output
+
+
+def test_ctrl_c_ends_a_wait():
+    code = """
+import datetime, threading
+dist.init("gloo")
+store = torch.distributed.group.WORLD.get_group_store()
+if dist.rank() == 0:
+    store.wait(["interrupted"], datetime.timedelta(seconds=60))
+else:
+    try:
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        dist.barrier()
+    except KeyboardInterrupt:
+        print("interrupted", flush=True)
+        store.set("interrupted", "")
+os._exit(0)
+"""
+    check_outputs(run_ranks(python(code), torchrun_environments(2, ANYPU_DEVICE="cpu")), ["", "interrupted"])
