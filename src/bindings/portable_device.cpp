@@ -81,16 +81,21 @@ std::string_view text_of(py::handle text) {
 
 bool is_text(py::handle value) { return PyUnicode_Check(value.ptr()); }
 
-OptionalDevice to_device(py::handle value) {
-  if (value.is_none()) return std::nullopt;
-  if (THPDevice_Check(value.ptr())) return reinterpret_cast<THPDevice*>(value.ptr())->device;
-  if (is_text(value)) return parse_device(text_of(value));
+int to_index(py::handle value) {
   TORCH_CHECK_TYPE(PyIndex_Check(value.ptr()) && !PyBool_Check(value.ptr()),
                    "expected a torch.device, a string, an index or None, but got ",
                    Py_TYPE(value.ptr())->tp_name);
   const Py_ssize_t index = PyNumber_AsSsize_t(value.ptr(), nullptr);
   if (PyErr_Occurred()) throw py::error_already_set();
   TORCH_CHECK_VALUE(index >= 0 && index <= INT8_MAX, "a device index must be from 0 to 127, but is ", index);
+  return static_cast<int>(index);
+}
+
+OptionalDevice to_device(py::handle value) {
+  if (value.is_none()) return std::nullopt;
+  if (THPDevice_Check(value.ptr())) return reinterpret_cast<THPDevice*>(value.ptr())->device;
+  if (is_text(value)) return parse_device(text_of(value));
+  const int index = to_index(value);
   const c10::DeviceType type = device_type();
   return c10::Device(type, static_cast<c10::DeviceIndex>(type == c10::kCPU ? -1 : index));
 }
@@ -146,10 +151,11 @@ PyObject* query_synchronize(py::handle which) {
 }
 
 PyObject* query_set_device(py::handle which) {
+  if (PyIndex_Check(which.ptr())) return THPDevice_New(set_device(to_index(which)));
   const OptionalDevice wanted = to_device(which);
   if (!wanted) return THPDevice_New(set_device());
-  TORCH_CHECK_VALUE(PyLong_Check(which.ptr()) || wanted->type() == device_type(), "set_device: ", *wanted,
-                    " is not of the type in use, ", device_type(), ". ANYPU_DEVICE chooses that.");
+  TORCH_CHECK_VALUE(wanted->type() == device_type(), "set_device: ", *wanted, " is not of the type in use, ",
+                    device_type(), ". ANYPU_DEVICE chooses that.");
   return THPDevice_New(wanted->has_index() ? set_device(wanted->index()) : set_device());
 }
 

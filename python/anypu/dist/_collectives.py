@@ -73,13 +73,17 @@ def barrier(group: Group = None) -> None:
 def all_gather_object(x: T, group: Group = None) -> list[T]:
     """The ranks' objects, in order. They are pickled, so the ranks must trust each other."""
     group = _joined(group)
-    return [pickle.loads(data) for data in C.portable.all_gather_bytes(_or_refuse(group, pickle.dumps, x), group)]
+    return [
+        pickle.loads(data) for data in C.portable.all_gather_bytes(_or_refuse(group, pickle.dumps, x), group)
+    ]
 
 
 def broadcast_object(x: T, src: int | None = None, group: Group = None) -> T:
     """A copy of the object of the global rank `src`, by default the group's first member."""
     group = _joined(group)
-    return pickle.loads(C.portable.broadcast_bytes(lambda: _or_refuse(group, pickle.dumps, x), _source(src), group))
+    return pickle.loads(
+        C.portable.broadcast_bytes(lambda: _or_refuse(group, pickle.dumps, x), _source(src), group)
+    )
 
 
 @contextmanager
