@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -13,6 +14,16 @@ struct Options {
   std::optional<std::string> memory;
   // "Ascend910B3" (the default), "Ascend950" or "generic".
   std::optional<std::string> chip;
+  // Throws on stream races.
+  std::optional<bool> sanitize;
+  // Runs queued work late, in a legal order drawn from this seed.
+  std::optional<uint64_t> shuffle;
+  // Throws on CPU fallbacks, documented limits and float64 casts.
+  std::optional<bool> strict;
+  // What `strict` lets pass, such as "float64-cast,cpu-fallback:lgamma".
+  std::optional<std::string> allow;
+  // A .json or .html file for the portability report.
+  std::optional<std::string> report;
 };
 
 // Makes `npu` PyTorch's accelerator for the rest of the process. It starts no thread and takes no device

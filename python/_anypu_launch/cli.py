@@ -5,9 +5,12 @@ import os
 import shlex
 import signal
 import sys
+import uuid
 from typing import NoReturn
 
-from . import _options, run
+import _anypu_launch._options as _options
+
+from . import run
 from .environment import PACKAGE, switch_on_variables
 
 
@@ -20,9 +23,9 @@ def _add_device_options(parser: argparse.ArgumentParser) -> None:
     for option in _options.OPTIONS:
         text = f"{option.help}; or set {option.variable}"
         if option.placeholder:
-            parser.add_argument(f"--{option.name}", metavar=option.placeholder, help=text)
+            parser.add_argument(f"--{option.name}", metavar=option.placeholder, action="append", help=text)
         else:
-            parser.add_argument(f"--{option.name}", action="store_const", const="1", help=text)
+            parser.add_argument(f"--{option.name}", action="append_const", const="1", help=text)
 
 
 def _make_parser() -> _Parser:
@@ -42,7 +45,12 @@ def _make_parser() -> _Parser:
 
 def _given_options(arguments: argparse.Namespace) -> dict[str, str]:
     values = {option.name: getattr(arguments, option.name) for option in _options.OPTIONS}
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: ",".join(given) if name == "allow" else given[-1] for name, given in values.items() if given}
+
+
+def _variables(options: dict[str, str]) -> dict[str, str]:
+    # The processes that share a run's name share its report.
+    return switch_on_variables(options, "--") | {"_ANYPU_RUN": uuid.uuid4().hex}
 
 
 def _count_ranks(text: str | None) -> int | None:
@@ -58,7 +66,7 @@ def _run(arguments: argparse.Namespace) -> NoReturn:
     ranks = _count_ranks(arguments.nproc)
     if ranks is not None and not os.environ.get("ANYPU_DEVICES", "").strip():
         options.setdefault("devices", str(ranks))
-    environment = os.environ | switch_on_variables(options, "--")
+    environment = os.environ | _variables(options)
     if ranks is not None:
         environment.setdefault("OMP_NUM_THREADS", str(run.threads_per_rank(ranks)))
 
@@ -86,7 +94,7 @@ def main(argv: list[str] | None = None) -> int:
         if arguments.action == "run":
             _run(arguments)
         elif arguments.action == "env":
-            for name, value in switch_on_variables(_given_options(arguments), "--").items():
+            for name, value in _variables(_given_options(arguments)).items():
                 print(f"export {name}={shlex.quote(value)}")
         else:
             print(PACKAGE / "lib" / "cmake" / "anypu")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from . import _options
+import _anypu_launch._options as _options
 
 PACKAGE = Path(__file__).resolve().parent.parent / "anypu"
 OVERLAY = PACKAGE / "overlay"
@@ -16,6 +16,8 @@ def switch_on_variables(options: Mapping[str, str], prefix: str = "") -> dict[st
     for option in _options.OPTIONS:
         if option.name in options:
             variables.setdefault(option.variable, options[option.name])
+    if report := variables.get("ANYPU_REPORT", os.environ.get("ANYPU_REPORT", "").strip()):
+        variables["ANYPU_REPORT"] = os.path.abspath(report)
     variables["PYTHONPATH"] = _with_first("PYTHONPATH", OVERLAY)
     variables["CUDA_VISIBLE_DEVICES"] = ""
     return variables

@@ -3,12 +3,14 @@
 
 #include "anypu/npu.h"
 #include "bindings/submodule.h"
+#include "npu/checks/documented_limits.h"
 #include "npu/device.h"
 #include "npu/dispatch/plan.h"
 #include "npu/enable.h"
 #include "npu/generator.h"
 #include "npu/hold.h"
 #include "runtime/error.h"
+#include "runtime/host_queue.h"
 
 namespace anypu::bindings {
 namespace {
@@ -62,6 +64,13 @@ void bind_npu_test_aids(py::module_& module) {
   py::class_<npu::Hold>(module, "Hold")
       .def(py::init([](double seconds) { return npu::Hold(std::chrono::duration<double>(seconds)); }))
       .def("release", &npu::Hold::release);
+  module.def("allow_running_on_caller", &runtime::allow_running_on_caller);
+  module.def("races", [] { return Runtime::get().races(); });
+  module.def("documented_limits", [] {
+    std::vector<std::tuple<std::string_view, std::string_view, std::string_view>> rows;
+    for (const auto& row : npu::documented_limits()) rows.emplace_back(row.operation, row.limit, row.source);
+    return rows;
+  });
   module.def("dispatch_counters", [] {
     const npu::DispatchCounters& counters = npu::dispatch_counters();
     return std::map<std::string, int64_t>{{"plans_from_shapes", counters.plans_from_shapes},

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "npu/checks/source_line.h"
 #include "npu/device.h"
 #include "npu/enable.h"
 #include "npu/launch.h"
@@ -35,7 +36,8 @@ class NpuAllocator final : public c10::DeviceAllocator {
     return data.get_deleter() == free_block;
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
-    launch(torch_stream(runtime::current_stream(runtime::current_device())), "copy", {},
+    launch(torch_stream(runtime::current_stream(runtime::current_device())), "copy",
+           {Access::bytes(from, bytes, false), Access::bytes(to, bytes, true)},
            [=] { std::memcpy(to, from, bytes); });
   }
 
@@ -86,12 +88,17 @@ c10::DeviceAllocator& device_allocator() {
   return allocator;
 }
 
-c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes) {
+c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes, bool blank) {
   const c10::Device device = npu_device(stream.device());
   if (bytes == 0) return {nullptr, nullptr, free_block, device};
   try {
     runtime::Block* block = runtime_device(stream.device()).allocator().allocate(bytes, stream);
-    return {block->address, block, free_block, device};
+    c10::DataPtr data{block->address, block, free_block, device};
+    if (runtime::Sanitizer* sanitizer = stream.sanitizer()) {
+      sanitizer->allocated({block->address, bytes}, {&stream, block->small}, current_source_line().text,
+                           blank);
+    }
+    return data;
   } catch (const runtime::OutOfMemory& error) {
     C10_THROW_ERROR(OutOfMemoryError, error.what());
   }

@@ -11,7 +11,8 @@ namespace anypu::npu {
 c10::DeviceAllocator& device_allocator();
 
 // Memory of the stream's device, ordered on that stream. Throws c10::OutOfMemoryError.
-c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes);
+// The sanitizer poisons `blank` memory, which no kernel is about to fill.
+c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes, bool blank = true);
 
 // Gives the storage new memory of that size and queues a copy of the bytes that fit.
 void resize_storage(const c10::Storage& storage, size_t bytes);

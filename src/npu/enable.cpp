@@ -10,6 +10,7 @@
 
 #include "anypu/npu.h"
 #include "npu/autograd_threads.h"
+#include "npu/checks/observer.h"
 #include "npu/device.h"
 #include "npu/dispatch/registration.h"
 #include "npu/errors.h"
@@ -77,6 +78,7 @@ void enable_with(const runtime::OptionValues& given) {
   runtime::Runtime::configure(settings, ensure_autograd_threads);
   for (const auto function : enable_functions()) function();
   claim_remaining_operators();
+  observe_operators();
   // Last, because the name is what makes it the accelerator.
   c10::register_privateuse1_backend("npu");
   finish_work_at_exit();
@@ -88,6 +90,11 @@ void enable(const Options& options) {
   if (options.devices) given["devices"] = std::to_string(*options.devices);
   if (options.memory) given["memory"] = *options.memory;
   if (options.chip) given["chip"] = *options.chip;
+  if (options.sanitize) given["sanitize"] = *options.sanitize ? "1" : "0";
+  if (options.shuffle) given["shuffle"] = std::to_string(*options.shuffle);
+  if (options.strict) given["strict"] = *options.strict ? "1" : "0";
+  if (options.allow) given["allow"] = *options.allow;
+  if (options.report) given["report"] = *options.report;
   enable_with(given);
 }
 

@@ -2,6 +2,7 @@
 
 #include "compat/torch_version.h"
 #include "npu/allocator.h"
+#include "npu/checks/findings.h"
 #include "npu/device.h"
 #include "npu/enable.h"
 #include "npu/kernel_warnings.h"
@@ -62,10 +63,12 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 #endif
   bool queryStream(const c10::Stream& stream) const override { return runtime_stream(stream).query(); }
   void synchronizeStream(const c10::Stream& stream) const override {
+    note_finding(runtime::Rule::kHostSync, "Stream.synchronize", "");
     runtime_stream(stream).synchronize();
     issue_kernel_warnings();
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
+    note_finding(runtime::Rule::kHostSync, "synchronize", "");
     runtime_device(index).synchronize();
     issue_kernel_warnings();
   }
@@ -86,6 +89,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   bool queryEvent(void* event) const override { return event == nullptr || started_event(event).query(); }
   void synchronizeEvent(void* event) const override {
+    note_finding(runtime::Rule::kHostSync, "Event.synchronize", "");
     if (event != nullptr) started_event(event).synchronize();
     issue_kernel_warnings();
   }

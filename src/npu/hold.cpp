@@ -15,15 +15,15 @@ struct Hold::State {
 };
 
 Hold::Hold(std::chrono::duration<double> limit) : state_(std::make_shared<State>()) {
-  launch(torch_stream(runtime::current_stream(runtime::current_device())), "sleep", {},
-         [state = state_, limit] {
-           using Clock = std::chrono::steady_clock;
-           const auto end = Clock::now() + std::chrono::duration_cast<Clock::duration>(limit);
-           std::unique_lock lock(state->mutex);
-           while (!state->released && Clock::now() < end && !runtime::work_abandoned()) {
-             state->changed.wait_until(lock, std::min(end, Clock::now() + runtime::kInterruptPeriod));
-           }
-         });
+  launch_blocking(
+      torch_stream(runtime::current_stream(runtime::current_device())), "sleep", {}, [state = state_, limit] {
+        using Clock = std::chrono::steady_clock;
+        const auto end = Clock::now() + std::chrono::duration_cast<Clock::duration>(limit);
+        std::unique_lock lock(state->mutex);
+        while (!state->released && Clock::now() < end && !runtime::work_abandoned()) {
+          state->changed.wait_until(lock, std::min(end, Clock::now() + runtime::kInterruptPeriod));
+        }
+      });
 }
 
 void Hold::release() {

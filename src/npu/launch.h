@@ -20,6 +20,10 @@ struct Access {
   }
   static Access bytes(const void* first, size_t count, bool writes) { return {first, count, {}, {}, writes}; }
 
+  runtime::Use as_use() const {
+    return {{first, item_size, {sizes.data(), sizes.size()}, {strides.data(), strides.size()}}, writes};
+  }
+
   const void* first;
   size_t item_size;
   c10::IntArrayRef sizes;
@@ -46,9 +50,21 @@ void launch_and_wait(const runtime::Stream& stream, const char* name, c10::Array
 void run_as_task(c10::function_ref<void()> work);
 
 template <typename Work>
+std::unique_ptr<runtime::Task> make_kernel_task(Work work) {
+  return runtime::make_task([work = std::move(work)]() mutable { run_as_task(work); });
+}
+
+template <typename Work>
 void launch(c10::Stream stream, const char* name, c10::ArrayRef<Access> accesses, Work work) {
-  launch_task(runtime_stream(stream), name, accesses,
-              runtime::make_task([work = std::move(work)]() mutable { run_as_task(work); }));
+  launch_task(runtime_stream(stream), name, accesses, make_kernel_task(std::move(work)));
+}
+
+// For work that waits for something outside the process's streams, as a collective does for other ranks.
+template <typename Work>
+void launch_blocking(c10::Stream stream, const char* name, c10::ArrayRef<Access> accesses, Work work) {
+  auto task = make_kernel_task(std::move(work));
+  task->may_block = true;
+  launch_task(runtime_stream(stream), name, accesses, std::move(task));
 }
 
 }  // namespace anypu::npu

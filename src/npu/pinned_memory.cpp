@@ -3,6 +3,7 @@
 #include <ATen/core/CachingHostAllocator.h>
 
 #include "npu/allocator.h"
+#include "npu/checks/source_line.h"
 #include "npu/device.h"
 #include "npu/enable.h"
 #include "runtime/error.h"
@@ -13,7 +14,9 @@ namespace {
 runtime::PinnedAllocator& pinned_blocks() { return runtime::Runtime::get().pinned_allocator(); }
 
 void free_pinned(void* address) {
-  if (address != nullptr && !runtime::Runtime::in_bad_fork()) pinned_blocks().free(address);
+  if (address == nullptr || runtime::Runtime::in_bad_fork()) return;
+  if (runtime::Sanitizer* sanitizer = runtime::Runtime::sanitizer()) sanitizer->freed(address, {});
+  pinned_blocks().free(address);
 }
 
 class PinnedHostAllocator final : public at::HostAllocator {
@@ -21,6 +24,9 @@ class PinnedHostAllocator final : public at::HostAllocator {
   c10::DataPtr allocate(size_t bytes) override {
     try {
       void* address = bytes == 0 ? nullptr : pinned_blocks().allocate(bytes);
+      if (runtime::Sanitizer* sanitizer = runtime::Runtime::sanitizer(); sanitizer && address) {
+        sanitizer->allocated({address, bytes}, {}, current_source_line().text, /*blank=*/false);
+      }
       return {address, address, free_pinned, c10::kCPU};
     } catch (const runtime::OutOfMemory& error) {
       C10_THROW_ERROR(OutOfMemoryError, error.what());
@@ -58,6 +64,11 @@ const OnEnable kRegisterPinnedAllocator([] { at::setHostAllocator(kNpu, &pinned_
 }  // namespace
 
 c10::Allocator& pinned_allocator() { return pinned_host_allocator; }
+
+bool has_pinned_storage(const at::TensorBase& tensor) {
+  return tensor.is_cpu() && tensor.has_storage() && tensor.storage().allocator() == &pinned_host_allocator &&
+         !runtime::Runtime::in_bad_fork();
+}
 
 bool is_pinned(const void* address) {
   return runtime::Runtime::started() && pinned_blocks().block_of(address) != nullptr;

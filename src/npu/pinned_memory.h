@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/TensorBase.h>
 #include <c10/core/Allocator.h>
 
 namespace anypu::npu {
@@ -8,5 +9,7 @@ c10::Allocator& pinned_allocator();
 
 // Starts nothing.
 bool is_pinned(const void* address);
+// Much quicker, but blind to tensors made from the address of pinned memory.
+bool has_pinned_storage(const at::TensorBase& tensor);
 
 }  // namespace anypu::npu

@@ -1,5 +1,6 @@
 #include "runtime/caching_allocator.h"
 
+#include "runtime/checks/sanitizer.h"
 #include "runtime/error.h"
 #include "runtime/text.h"
 
@@ -59,6 +60,8 @@ Block* CachingAllocator::try_allocate(size_t bytes, const Stream& stream) {
   stats_.allocated_bytes.add(small, block->size);
   stats_.active_bytes.add(small, block->size);
   stats_.requested_bytes.add(small, bytes);
+  recent_peaks_ = {std::max(recent_peaks_.first, stats_.allocated_bytes[0].current),
+                   std::max(recent_peaks_.second, stats_.reserved_bytes[0].current)};
   return block;
 }
 
@@ -75,6 +78,7 @@ bool CachingAllocator::add_segment(size_t size, bool small, const Stream& stream
 
 void CachingAllocator::free(Block* block) {
   const std::lock_guard lock(mutex_);
+  if (config_.sanitizer != nullptr) config_.sanitizer->freed(block->address, block->other_streams);
   stats_.allocation.add(block->small, -1);
   stats_.allocated_bytes.add(block->small, -block->size);
   block->unfinished_streams = block->other_streams.size();
@@ -116,6 +120,7 @@ void CachingAllocator::erase_stream(Block* block, const Stream& stream) {
 
 void CachingAllocator::empty_cache() {
   config_.drain_device();
+  if (config_.sanitizer != nullptr) config_.sanitizer->cache_emptied(config_.device);
   std::vector<std::pair<char*, size_t>> unused;
   {
     const std::lock_guard lock(mutex_);
@@ -174,6 +179,11 @@ uint64_t CachingAllocator::unreserved_bytes() const {
 MemoryStats CachingAllocator::stats() const {
   const std::lock_guard lock(mutex_);
   return stats_;
+}
+
+std::pair<int64_t, int64_t> CachingAllocator::take_recent_peaks() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(recent_peaks_, {stats_.allocated_bytes[0].current, stats_.reserved_bytes[0].current});
 }
 
 void CachingAllocator::reset_peak_stats() {

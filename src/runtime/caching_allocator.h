@@ -23,6 +23,8 @@ class CachingAllocator {
     uint64_t padding;
     // Waits for all of the device's streams. Never called with the allocator's mutex held.
     std::function<void()> drain_device;
+    // Told of frees. Allocations reach it from the caller, who knows the source line.
+    Sanitizer* sanitizer;
   };
 
   CachingAllocator(Executor& executor, Config config) : executor_(executor), config_(std::move(config)) {}
@@ -48,6 +50,8 @@ class CachingAllocator {
   uint64_t unreserved_bytes() const;
 
   MemoryStats stats() const;
+  // The most bytes that were allocated, and reserved, since the last call.
+  std::pair<int64_t, int64_t> take_recent_peaks();
   void reset_peak_stats();
   void reset_accumulated_stats();
 
@@ -65,6 +69,7 @@ class CachingAllocator {
   const Config config_;
   mutable std::mutex mutex_;
   double fraction_ = 1;
+  std::pair<int64_t, int64_t> recent_peaks_;
   MemoryStats stats_;
   BlockPool small_pool_{true, stats_};
   BlockPool large_pool_{false, stats_};

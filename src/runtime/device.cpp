@@ -4,12 +4,13 @@
 
 namespace anypu::runtime {
 
-Device::Device(int index, Executor& executor, const Settings& settings)
-    : allocator_(executor,
-                 {index, settings.capacity(), settings.chip->allocation_padding, [this] { drain(); }}) {
+Device::Device(int index, Executor& executor, const Settings& settings, Sanitizer* sanitizer)
+    : allocator_(executor, {index, settings.capacity(), settings.chip->allocation_padding,
+                            [this] { drain(); }, sanitizer}) {
   for (int id = 0; id < kStreams; ++id) {
     const int priority = id > kStreamsPerPriority ? -1 : 0;
-    streams_.push_back(std::make_unique<Stream>(index, id, priority, executor.make_queue(priority)));
+    streams_.push_back(
+        std::make_unique<Stream>(index, id, priority, executor.make_queue(priority), sanitizer));
   }
 }
 

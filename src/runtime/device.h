@@ -17,7 +17,7 @@ class Device {
   static constexpr int kStreamsPerPriority = 32;
   static constexpr int kStreams = 1 + 2 * kStreamsPerPriority;
 
-  Device(int index, Executor& executor, const Settings& settings);
+  Device(int index, Executor& executor, const Settings& settings, Sanitizer* sanitizer = nullptr);
 
   // Throws for an id that the device never gave out.
   const Stream& stream(int64_t id) const;

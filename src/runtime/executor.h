@@ -14,6 +14,8 @@ class Fence {
  public:
   virtual ~Fence() = default;
   virtual bool reached() const = 0;
+  // The program is asking whether it was reached. An executor that runs nothing unasked now runs something.
+  virtual void poll() const {}
   // Blocks until reached. Throws only when interrupted.
   virtual void wait() const = 0;
   // Throws the first failure of the work before this point, unless it was thrown already.

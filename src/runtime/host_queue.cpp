@@ -17,6 +17,7 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::microseconds kQueueSpin{30};
 
 std::atomic<bool> abandoned{false};
+std::atomic<bool> caller_may_run{true};
 
 template <typename Predicate>
 bool spin_briefly(Predicate done) {
@@ -44,6 +45,8 @@ void prepare_worker_thread(int priority) {
 bool work_abandoned() { return abandoned.load(std::memory_order_relaxed); }
 
 void abandon_work() { abandoned = true; }
+
+void allow_running_on_caller(bool allowed) { caller_may_run = allowed; }
 
 class HostQueue::TicketFence final : public Fence {
  public:
@@ -93,7 +96,7 @@ uint64_t HostQueue::push(std::unique_ptr<Task> task) {
 }
 
 bool HostQueue::run_if_idle(Task& task) {
-  if (!idle()) return false;
+  if (!idle() || !caller_may_run.load(std::memory_order_relaxed)) return false;
   {
     const std::lock_guard lock(mutex_);
     if (!idle() || borrowed_) return false;

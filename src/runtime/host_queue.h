@@ -72,4 +72,7 @@ class HostQueue final : public Queue {
 // From now on queued tasks are dropped instead of run. For a process that exits on an error.
 void abandon_work();
 
+// With false, run_if_idle always declines, so that tests reach the paths of a busy stream.
+void allow_running_on_caller(bool allowed);
+
 }  // namespace anypu::runtime

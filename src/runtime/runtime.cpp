@@ -4,6 +4,8 @@
 #include <cstdlib>
 #include <pthread.h>
 
+#include "runtime/checks/report_file.h"
+#include "runtime/checks/shuffled_executor.h"
 #include "runtime/error.h"
 #include "runtime/host_executor.h"
 
@@ -31,14 +33,50 @@ constinit thread_local Selection selection;
 void Runtime::configure(const Settings& settings, void (*on_start)()) {
   configured_settings = settings;
   start_callback = on_start;
+  // An earlier run's report must not pass for this one's, even if the device is never used.
+  if (!settings.report.empty()) update_report_file(settings.report);
 }
 
 const Settings& Runtime::settings() { return configured_settings; }
 
 Runtime::Runtime() : executor_(std::make_unique<HostExecutor>(host_memory_)) {
+  if (const auto seed = settings().shuffle_seed)
+    executor_ = std::make_unique<ShuffledExecutor>(std::move(executor_), *seed);
+  if (settings().sanitize)
+    sanitizer_ = std::make_unique<Sanitizer>([this](const Race& race) { note_race(race); });
   device_count_at_start = device_count();
   for (int index = 0; index < device_count_at_start; ++index) {
-    devices_.push_back(std::make_unique<Device>(index, *executor_, settings()));
+    devices_.push_back(std::make_unique<Device>(index, *executor_, settings(), sanitizer_.get()));
+  }
+  if (settings().report.empty()) return;
+  report_ = std::make_unique<Report>(settings());
+  std::thread([this] { keep_report_current(); }).detach();
+}
+
+void Runtime::note_race(const Race& race) {
+  if (report_) report_->add({Rule::kRace, race.operation, race.site, race.what()});
+  const std::lock_guard lock(races_mutex_);
+  races_ = {races_.first + 1, race.what()};
+}
+
+std::pair<int64_t, std::string> Runtime::races() {
+  const std::lock_guard lock(races_mutex_);
+  return races_;
+}
+
+void Runtime::sample_memory() {
+  for (size_t index = 0; index < devices_.size(); ++index) {
+    const auto [allocated, reserved] = devices_[index]->allocator().take_recent_peaks();
+    report_->add_memory_sample(static_cast<int>(index), allocated, reserved);
+  }
+}
+
+// A process that is killed cannot write its report at exit.
+void Runtime::keep_report_current() {
+  for (uint64_t tick = 0; !exiting; ++tick) {
+    sample_memory();
+    if (tick % 50 == 0) report_->save();
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
 }
 
@@ -70,20 +108,31 @@ int Runtime::device_count() {
 bool Runtime::operators_block() { return settings().blocking || exiting.load(std::memory_order_relaxed); }
 
 void Runtime::prepare_exit(bool finish_work) {
-  exiting = true;
+  const bool first_call = !exiting.exchange(true);
   if (!started()) return;
-  const auto& devices = get().devices_;
+  Runtime& runtime = get();
+  if (first_call && runtime.report_) {
+    runtime.sample_memory();
+    runtime.report_->save();
+    std::fprintf(stderr, "%s\n", runtime.report_->summary().c_str());
+  }
+  runtime.finish_work_or_drop_it(finish_work);
+}
+
+void Runtime::finish_work_or_drop_it(bool finish_work) {
   if (!finish_work) {
     abandon_work();
+    // Shuffled work does not run unless somebody waits for it.
+    if (settings().shuffle_seed) return;
     const auto deadline = std::chrono::steady_clock::now() + kAbandonPatience;
-    while (!std::ranges::all_of(devices, &Device::idle) && std::chrono::steady_clock::now() < deadline) {
+    while (!std::ranges::all_of(devices_, &Device::idle) && std::chrono::steady_clock::now() < deadline) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
     return;
   }
   if (work_abandoned()) return;
-  for (const auto& device : devices) device->drain();
-  for (const auto& device : devices) {
+  for (const auto& device : devices_) device->drain();
+  for (const auto& device : devices_) {
     try {
       device->synchronize();
     } catch (const std::runtime_error& failure) {

@@ -3,6 +3,8 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/checks/report.h"
+#include "runtime/checks/sanitizer.h"
 #include "runtime/device.h"
 #include "runtime/pinned_allocator.h"
 #include "runtime/settings.h"
@@ -32,10 +34,23 @@ class Runtime {
   // Throws for an index that is not a visible device.
   Device& device(int index);
   PinnedAllocator& pinned_allocator() { return pinned_allocator_; }
+  // Each is null unless it was asked for.
+  static Sanitizer* sanitizer() { return settings().sanitize ? get().sanitizer_.get() : nullptr; }
+  Report* report() { return report_.get(); }
+  // How many races there have been, and the text of the latest.
+  std::pair<int64_t, std::string> races();
 
  private:
   Runtime();
+  void note_race(const Race& race);
+  void sample_memory();
+  void keep_report_current();
+  void finish_work_or_drop_it(bool finish_work);
 
+  std::mutex races_mutex_;
+  std::pair<int64_t, std::string> races_;
+  std::unique_ptr<Report> report_;
+  std::unique_ptr<Sanitizer> sanitizer_;
   HostMemory host_memory_;
   std::unique_ptr<Executor> executor_;
   PinnedAllocator pinned_allocator_{host_memory_};

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cstdlib>
+#include <filesystem>
 
 #include "runtime/error.h"
 #include "runtime/text.h"
@@ -30,10 +32,54 @@ std::string read_chip(std::string_view text, Settings& settings) {
   return choices;
 }
 
+template <bool Settings::* Member>
+std::string read_switch(std::string_view text, Settings& settings) {
+  const auto value = parse_switch(text);
+  settings.*Member = value.value_or(false);
+  return value ? "" : "1 or 0";
+}
+
+std::string read_shuffle(std::string_view text, Settings& settings) {
+  settings.shuffle_seed = parse_number<uint64_t>(text);
+  return settings.shuffle_seed ? "" : "a seed, which is a whole number from 0";
+}
+
+std::string read_allowed(std::string_view text, Settings& settings) {
+  settings.allowed.clear();
+  for (const std::string_view item : split(text, ',')) {
+    const size_t colon = std::min(item.find(':'), item.size());
+    std::string name = lower(trim(item.substr(0, colon)));
+    std::ranges::replace(name, '_', '-');
+    const auto rule = static_cast<size_t>(std::ranges::find(kRuleNames, name) - kRuleNames.begin());
+    if (rule >= kStrictRules)
+      return "cpu-fallback, documented-limit or float64-cast, each with an optional :OPERATOR";
+    settings.allowed.push_back(
+        {static_cast<Rule>(rule), std::string(trim(item.substr(std::min(colon + 1, item.size()))))});
+  }
+  return "";
+}
+
+std::string read_report(std::string_view text, Settings& settings) {
+  std::error_code ignored;
+  const auto path = std::filesystem::absolute(text, ignored);
+  settings.report = path;
+  const std::string extension = lower(path.extension().string());
+  const bool valid = (extension == ".json" || extension == ".html") &&
+                     std::filesystem::is_directory(path.parent_path(), ignored);
+  return valid ? "" : "a .json or .html file in a folder that exists";
+}
+
 constexpr std::array kOptions{
     Option{"devices", "N", "how many devices there are (default: 1, or --nproc)", read_devices},
     Option{"memory", "SIZE", "each device's memory, such as 16GiB (default: the chip's)", read_memory},
     Option{"chip", "NAME", "Ascend910B3 (default), Ascend950, or generic for no restrictions", read_chip},
+    Option{"sanitize", "", "raise on stream races, and poison fresh memory",
+           read_switch<&Settings::sanitize>},
+    Option{"shuffle", "SEED", "run queued work late, in a legal order drawn from the seed", read_shuffle},
+    Option{"strict", "", "raise on CPU fallbacks, documented limits and float64 casts",
+           read_switch<&Settings::strict>},
+    Option{"allow", "RULE[:OP]", "exempt a finding from --strict; may be repeated", read_allowed},
+    Option{"report", "FILE", "write a portability report, as .json or .html", read_report},
 };
 
 [[noreturn]] void refuse(std::string_view label, std::string_view text, std::string_view choices) {
@@ -49,6 +95,10 @@ int read_level(const std::string& name, int fallback, int highest, std::string_v
 }
 
 }  // namespace
+
+bool Settings::allows(const Finding& finding) const {
+  return std::ranges::any_of(allowed, [&](const Allowance& allowance) { return allowance.matches(finding); });
+}
 
 std::string Option::variable_name() const {
   std::string result = "ANYPU_";
@@ -77,6 +127,8 @@ Settings read_settings(const OptionValues& given, std::string_view prefix) {
   const bool blocking = read_level("ASCEND_LAUNCH_BLOCKING", 0, 1, "0 or 1") == 1;
   const bool queued = read_level("TASK_QUEUE_ENABLE", 1, 2, "0, 1 or 2") != 0;
   settings.blocking = blocking || !queued;
+  // As with the vendor, any value counts.
+  settings.sanitize |= variable("TORCH_NPU_SANITIZER").has_value();
   return settings;
 }
 

@@ -6,7 +6,9 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "runtime/checks/finding.h"
 #include "runtime/chip.h"
 
 namespace anypu::runtime {
@@ -20,6 +22,14 @@ struct Settings {
   std::optional<uint64_t> memory;
   // ASCEND_LAUNCH_BLOCKING=1 or TASK_QUEUE_ENABLE=0: operators finish before their call returns.
   bool blocking = false;
+  bool sanitize = false;
+  std::optional<uint64_t> shuffle_seed;
+  bool strict = false;
+  std::vector<Allowance> allowed;
+  // An absolute path, or empty.
+  std::string report;
+
+  bool allows(const Finding& finding) const;
 
   uint64_t capacity() const { return memory.value_or(chip->memory); }
   bool operator==(const Settings&) const = default;

@@ -1,10 +1,15 @@
 #include "runtime/stream.h"
 
+#include "runtime/checks/sanitizer.h"
 #include "runtime/error.h"
 
 namespace anypu::runtime {
 
-bool Stream::query() const { return queue_->idle(); }
+bool Stream::query() const {
+  Event event;
+  event.record(*this);
+  return event.query();
+}
 
 void Stream::synchronize() const {
   Event event;
@@ -19,35 +24,45 @@ void Stream::wait_stream(const Stream& other) const {
 }
 
 void Event::record(const Stream& stream) {
-  auto fence = stream.queue().fence(timed_);
+  Record record{.sanitizer = stream.sanitizer()};
+  if (record.sanitizer != nullptr)
+    record.mark = std::make_shared<VectorClock>(record.sanitizer->mark(stream));
+  record.fence = stream.queue().fence(timed_);
   const std::lock_guard lock(mutex_);
-  fence_ = std::move(fence);
+  record_ = std::move(record);
 }
 
-std::shared_ptr<Fence> Event::latest() const {
+Event::Record Event::latest() const {
   const std::lock_guard lock(mutex_);
-  return fence_;
+  return record_;
 }
 
 void Event::block(const Stream& stream) const {
-  if (auto fence = latest()) stream.queue().wait_for(std::move(fence));
+  Record record = latest();
+  if (record.fence) stream.queue().wait_for(std::move(record.fence));
+  if (record.mark) record.sanitizer->stream_waits(stream, *record.mark);
 }
 
 bool Event::query() const {
-  const auto fence = latest();
-  return !fence || fence->reached();
+  const Record record = latest();
+  if (!record.fence) return true;
+  record.fence->poll();
+  if (!record.fence->reached()) return false;
+  if (record.mark) record.sanitizer->host_waited(*record.mark);
+  return true;
 }
 
 void Event::synchronize() const {
-  const auto fence = latest();
-  if (!fence) return;
-  fence->wait();
-  fence->raise_failure();
+  const Record record = latest();
+  if (!record.fence) return;
+  record.fence->wait();
+  if (record.mark) record.sanitizer->host_waited(*record.mark);
+  record.fence->raise_failure();
 }
 
 double Event::milliseconds_until(const Event& end) const {
-  const auto from = latest();
-  const auto to = end.latest();
+  const auto from = latest().fence;
+  const auto to = end.latest().fence;
   const auto require = [](bool holds, const std::string& what) {
     if (holds) return;
     throw std::runtime_error("elapsed_time: both events must be " + what +

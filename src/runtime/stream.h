@@ -7,11 +7,14 @@
 
 namespace anypu::runtime {
 
+class Sanitizer;
+class VectorClock;
+
 // An ordered queue of one device. Streams live as long as the runtime. Thread-safe.
 class Stream {
  public:
-  Stream(int device, int id, int priority, std::unique_ptr<Queue> queue)
-      : device_(device), id_(id), priority_(priority), queue_(std::move(queue)) {}
+  Stream(int device, int id, int priority, std::unique_ptr<Queue> queue, Sanitizer* sanitizer)
+      : device_(device), id_(id), priority_(priority), queue_(std::move(queue)), sanitizer_(sanitizer) {}
 
   int device() const { return device_; }
   // 0 is the device's default stream.
@@ -19,6 +22,9 @@ class Stream {
   int priority() const { return priority_; }
   // Using the queue directly orders work without the program having asked for it.
   Queue& queue() const { return *queue_; }
+
+  // Null unless races are looked for.
+  Sanitizer* sanitizer() const { return sanitizer_; }
 
   bool query() const;
   // Waits for the work so far, and throws its first failure.
@@ -31,6 +37,7 @@ class Stream {
   const int id_;
   const int priority_;
   const std::unique_ptr<Queue> queue_;
+  Sanitizer* const sanitizer_;
 };
 
 // Marks a point in a stream. Until it is first recorded, it counts as complete. Thread-safe.
@@ -48,11 +55,16 @@ class Event {
   double milliseconds_until(const Event& end) const;
 
  private:
-  std::shared_ptr<Fence> latest() const;
+  struct Record {
+    std::shared_ptr<Fence> fence;
+    Sanitizer* sanitizer = nullptr;
+    std::shared_ptr<const VectorClock> mark;
+  };
+  Record latest() const;
 
   const bool timed_;
   mutable std::mutex mutex_;
-  std::shared_ptr<Fence> fence_;
+  Record record_;
 };
 
 }  // namespace anypu::runtime

@@ -15,6 +15,8 @@ class Task {
 
   // Shown in errors. Must outlive the process's streams, as a literal does.
   const char* name = "";
+  // It waits for something outside the process's streams, as a collective does for other ranks.
+  bool may_block = false;
 };
 
 template <typename Function>

@@ -17,7 +17,7 @@ ANYPU = str(Path(sys.executable).parent / "anypu")
 
 def clean_environment(**variables):
     """This process's environment without whatever switched the device on."""
-    dropped = ("ANYPU_", "ASCEND_", "PYTHONPATH", "CUDA_VISIBLE_DEVICES")
+    dropped = ("ANYPU_", "_ANYPU_", "ASCEND_", "PYTHONPATH", "CUDA_VISIBLE_DEVICES")
     return {name: value for name, value in os.environ.items() if not name.startswith(dropped)} | variables
 
 

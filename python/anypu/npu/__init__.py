@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from collections.abc import Sequence
 
 __all__ = ["enable", "is_enabled"]
 
@@ -12,6 +13,11 @@ def enable(
     *,
     memory: int | str | None = None,
     chip: str | None = None,
+    sanitize: bool | None = None,
+    shuffle: int | None = None,
+    strict: bool | None = None,
+    allow: str | Sequence[str] | None = None,
+    report: str | os.PathLike[str] | None = None,
 ) -> None:
     """Makes `npu` PyTorch's accelerator, and `torch_npu` importable, here and in child processes.
 
@@ -22,6 +28,11 @@ def enable(
         devices: From 1 to 32. The default is 1.
         memory: Each device's memory, in bytes or as text such as "16GiB". The default is the chip's.
         chip: "Ascend910B3" (the default), "Ascend950" or "generic".
+        sanitize: Raises on stream races.
+        shuffle: Runs queued work late, in a legal order drawn from this seed.
+        strict: Raises on CPU fallbacks, documented limits and float64 casts.
+        allow: What `strict` lets pass, each as "RULE" or "RULE:OPERATOR".
+        report: A .json or .html file for the portability report.
 
     Raises:
         ValueError: An option or a variable is not valid.
@@ -31,11 +42,16 @@ def enable(
 
     from .._native import C
 
-    given = {"devices": devices, "memory": memory, "chip": chip}
+    if allow is not None and not isinstance(allow, str):
+        allow = ",".join(allow) or None
+    given = {"devices": devices, "memory": memory, "chip": chip, "sanitize": sanitize, "shuffle": shuffle}
+    given |= {"strict": strict, "allow": allow, "report": report and os.fspath(report)}
     options = {name: str(value) for name, value in given.items() if value is not None}
     variables = switch_on_variables(options)
     C.npu.enable(options)
+    # Children join the report that this process has just begun.
     os.environ.update(variables)
+    os.environ.setdefault("_ANYPU_RUN", str(os.getppid() if "RANK" in os.environ else os.getpid()))
     if str(OVERLAY) not in sys.path:
         sys.path.insert(0, str(OVERLAY))
     importlib.import_module("torch_npu")

@@ -64,7 +64,8 @@ Planned plan_from_kernel(const Invocation& invocation, const runtime::Stream& st
       error = std::current_exception();
     }
   });
-  if (stream.queue().run_if_idle(*first_run) && !error) {
+  // The sanitizer has to see a launch before it has any effect.
+  if (stream.sanitizer() == nullptr && stream.queue().run_if_idle(*first_run) && !error) {
     ++dispatch_counters().plans_from_runs;
     return planned;
   }

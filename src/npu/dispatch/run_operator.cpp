@@ -3,6 +3,7 @@
 #include <ATen/native/Resize.h>
 
 #include "npu/allocator.h"
+#include "npu/checks/observer.h"
 #include "npu/dispatch/planner.h"
 #include "npu/launch.h"
 
@@ -39,7 +40,8 @@ Outputs allocate_outputs(const Plan& plan, const runtime::Stream& stream) {
   Outputs outputs;
   for (const Plan::Output& output : plan.outputs) {
     c10::Storage storage(c10::Storage::use_byte_size_t(), output.storage_bytes,
-                         allocate_on(stream, output.storage_bytes), &device_allocator(), /*resizable=*/true);
+                         allocate_on(stream, output.storage_bytes, /*blank=*/false), &device_allocator(),
+                         /*resizable=*/true);
     outputs.push_back(tensor_over(std::move(storage), output.layout, output.storage_offset));
   }
   return outputs;
@@ -98,6 +100,7 @@ void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
     return info.op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack);
   }
   invocation.check_devices();
+  note_if_fallback(info);
   for (const Operand& operand : invocation.operands) check_within_storage(*operand.tensor, info.name.c_str());
   const runtime::Stream& stream = runtime::current_stream(invocation.device);
   const RandomDraw draw = draw_for(invocation);

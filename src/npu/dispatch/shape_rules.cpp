@@ -124,7 +124,7 @@ bool attention_agrees(const at::Tensor& query, const at::Tensor& key, const at::
 
 // The kernel works in (batch, position, head) order and returns transposed views.
 void make_position_major(Layout& layout, c10::IntArrayRef sizes) {
-  layout.sizes = c10::DimVector(sizes);
+  layout.sizes.assign(sizes.begin(), sizes.end());
   const int64_t row = sizes.size() == 4 ? sizes[3] : 1;
   const std::array<int64_t, 4> strides{sizes[2] * sizes[1] * row, row, sizes[1] * row, 1};
   layout.strides.assign(strides.begin(), strides.begin() + sizes.size());

@@ -29,6 +29,16 @@ void queue_copy(const runtime::Stream& stream, const at::Tensor& to, const at::T
   if (runtime::Runtime::operators_block()) stream.synchronize();
 }
 
+// The values go elsewhere first, so that NumPy cannot see them before the host has waited for them.
+void queue_watched_download(const runtime::Stream& stream, const at::Tensor& to, const at::Tensor& from) {
+  const Layout layout = Layout::of(to);
+  const std::shared_ptr<char[]> staged = std::make_unique_for_overwrite<char[]>(layout.span_bytes());
+  const at::Tensor stand_in = tensor_over(borrow_storage(staged.get(), layout.span_bytes()), layout, 0);
+  launch(torch_stream(stream), kCopyName, {writes(to), reads(from)},
+         [staged, stand_in, from = host_alias(from)] { copy_aliases(stand_in, from); });
+  stream.sanitizer()->hold_back_download(stream, writes(to).as_use().region, staged);
+}
+
 // The copy runs on the source's stream, between the earlier and the later work of the destination's.
 void copy_between_devices(const at::Tensor& to, const at::Tensor& from) {
   const runtime::Stream& source = runtime::current_stream(from.device().index());
@@ -44,7 +54,8 @@ void copy_with_host(const at::Tensor& to, const at::Tensor& from, bool non_block
   const runtime::Stream& stream = runtime::current_stream((upload ? to : from).device().index());
 
   if (non_blocking && is_pinned(host_memory)) {
-    queue_copy(stream, to, from);
+    const bool watched = !upload && stream.sanitizer() != nullptr && !runtime::Runtime::operators_block();
+    (watched ? queue_watched_download : queue_copy)(stream, to, from);
     runtime::Runtime::get().pinned_allocator().record_transfer(host_memory, stream);
   } else if (non_blocking && upload && !runtime::Runtime::operators_block()) {
     // Pageable memory is staged, so the caller may reuse it at once.

@@ -15,6 +15,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "npu/allocator.h"
+#include "npu/checks/enforced_rules.h"
 #include "npu/device.h"
 #include "npu/dispatch/planner.h"
 #include "npu/dispatch/registration.h"
@@ -54,6 +55,7 @@ at::Tensor make_tensor(std::optional<at::Layout> layout, std::optional<at::Devic
 at::Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout,
                  std::optional<at::Device> device, std::optional<bool> pin_memory,
                  std::optional<at::MemoryFormat> format) {
+  check_chip_can_create(c10::dtype_or_default(dtype), format);
   return make_tensor(layout, device, pin_memory, [&](c10::Allocator* allocator) {
     return at::detail::empty_generic(size, allocator, kNpuKeys, c10::dtype_or_default(dtype), format);
   });
@@ -62,6 +64,7 @@ at::Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std
 at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<at::ScalarType> dtype,
                          std::optional<at::Layout> layout, std::optional<at::Device> device,
                          std::optional<bool> pin_memory) {
+  check_chip_can_create(c10::dtype_or_default(dtype), std::nullopt);
   return make_tensor(layout, device, pin_memory, [&](c10::Allocator* allocator) {
     return at::detail::empty_strided_generic(size, stride, allocator, kNpuKeys, c10::dtype_or_default(dtype));
   });

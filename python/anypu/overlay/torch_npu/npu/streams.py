@@ -21,7 +21,7 @@ class Stream(torch.Stream):
     def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: int) -> "Stream":
         if identity:
             return super().__new__(cls, **identity)
-        return super().__new__(cls, torch.device("npu", existing_index(device)), priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device("npu", existing_index(device)), priority=priority)
 
     @property
     def priority(self) -> int:
@@ -52,7 +52,7 @@ class Event(torch.Event):
     ) -> "Event":
         if interprocess:
             raise unsupported("Event(interprocess=True)", "events cannot be shared between processes")
-        return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)  # type: ignore[call-arg]
+        return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
 
     def elapsed_time(self, end_event: torch.Event) -> float:
         """Milliseconds from this event to the other."""

@@ -1,0 +1,45 @@
+// Answers the portable API's questions in a process without Python, where there is no torch.npu to ask.
+
+#include <atomic>
+#include <string_view>
+#include <typeinfo>
+
+#include "npu/device.h"
+#include "npu/enable.h"
+#include "portable/device_module.h"
+
+namespace anypu::npu {
+namespace {
+
+class NativeDeviceModule final : public portable::DeviceModule {
+ public:
+  DeviceProperties properties(c10::Device device) const override {
+    if (device.type() != kNpu) return DeviceModule::properties(device);
+    return {std::string(chip().name), runtime::Runtime::settings().capacity(), chip().vector_cores};
+  }
+  std::optional<bool> flag(c10::DeviceType type, const char* owner, const char* name) const override {
+    if (type != kNpu || std::string_view(name) != "allow_hf32") return std::nullopt;
+    return hf32_of(owner).load();
+  }
+  void set_flag(c10::DeviceType /*type*/, const char* owner, const char* /*name*/,
+                bool value) const override {
+    hf32_of(owner) = value;
+  }
+
+ private:
+  std::atomic<bool>& hf32_of(std::string_view owner) const {
+    return owner == "matmul" ? matmul_hf32_ : conv_hf32_;
+  }
+
+  mutable std::atomic<bool> matmul_hf32_{false};
+  mutable std::atomic<bool> conv_hf32_{true};
+};
+
+const OnEnable kInstallDeviceModule([] {
+  const portable::DeviceModule& installed = portable::device_module();
+  if (typeid(installed) == typeid(portable::DeviceModule))
+    portable::set_device_module(new NativeDeviceModule());
+});
+
+}  // namespace
+}  // namespace anypu::npu

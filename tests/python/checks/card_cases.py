@@ -1,0 +1,166 @@
+"""Run by test_card_rules.py under --strict, once for each chip that stands for a card. One test for each rule."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from anypu._native import C
+
+
+def t(*shape, **options):
+    return torch.ones(shape, device="npu", **options)
+
+
+def of_rank(rank, **options):
+    return t(*[1] * rank, **options)
+
+
+def backward_of(function, x):
+    function(x.requires_grad_()).sum().backward()
+
+
+def ctc(length):
+    return F.ctc_loss(t(4, 1, 3), t(1, 2, dtype=torch.long), [4], [length])
+
+
+def attend(q, mask=None):
+    return F.scaled_dot_product_attention(q, q, q, mask)
+
+
+def double(*shape):
+    return t(*shape, dtype=torch.float64)
+
+
+def long(*shape):
+    return t(*shape, dtype=torch.long)
+
+
+def resize(mode, **how):
+    return F.interpolate(t(1, 1, 4, 4), mode=mode, **how)
+
+
+# For each row of the table, in its order: a call that crosses the limit, and one that comes close.
+LIMITS = [
+    (lambda: F.gelu(t(2)), lambda: F.gelu(t(2), approximate="tanh")),
+    (lambda: attend(t(1, 1, 2, 513)), lambda: attend(t(1, 1, 2, 512))),
+    (lambda: attend(t(2, 1, 3, 4), t(2, 1, 1, 3).bool()), lambda: attend(t(2, 1, 3, 4), t(2, 1, 3, 3).bool())),
+    (lambda: of_rank(7) @ of_rank(2), lambda: of_rank(6) @ of_rank(2)),
+    (lambda: torch.kron(of_rank(5), t(1)), lambda: torch.kron(of_rank(4), t(1))),
+    (lambda: of_rank(8).where(t(1).bool(), t(1)), lambda: of_rank(7).where(t(1).bool(), t(1))),
+    (lambda: torch.isin(of_rank(8), t(1)), lambda: torch.isin(of_rank(7), of_rank(8))),
+    (lambda: F.prelu(of_rank(9), t(1)), lambda: F.prelu(of_rank(8), t(1))),
+    (lambda: of_rank(6, dtype=torch.int16).copy_(t(1)), lambda: of_rank(5, dtype=torch.int16).copy_(t(1))),
+    (lambda: t(1).tile(2, 2, 2, 2, 2), lambda: t(1).tile(1, 2, 2, 2, 2)),
+    (lambda: t(2**11).repeat_interleave(2**11), lambda: t(2**11).repeat_interleave(2)),
+    (lambda: F.multilabel_margin_loss(t(50001, 2), long(50001, 2)), lambda: F.multilabel_margin_loss(t(2), long(2))),
+    (lambda: torch.fft.rfftn(double(4)), lambda: torch.fft.rfftn(t(4))),
+    (lambda: double(2).logaddexp(double(2)), lambda: t(2).logaddexp(t(2))),
+    (lambda: double(2).logaddexp2(double(2)), lambda: t(2).logaddexp2(t(2))),
+    (lambda: F.soft_margin_loss(double(2), double(2)), lambda: F.soft_margin_loss(t(2), t(2))),
+    (lambda: nn.LSTM(2, 3, proj_size=1).npu()(t(1, 1, 2)), lambda: nn.LSTM(2, 3).npu()(t(1, 1, 2))),
+    (lambda: F.kl_div(t(2), t(2), reduction="sum", log_target=True), lambda: F.kl_div(t(2), t(2), reduction="sum")),
+    (
+        lambda: F.binary_cross_entropy_with_logits(t(2), t(2, requires_grad=True)),
+        lambda: F.binary_cross_entropy_with_logits(t(2, requires_grad=True), t(2)),
+    ),
+    (lambda: ctc(0), lambda: ctc(1)),
+    (lambda: F.max_pool3d(t(1, 3, 3, 3), 2, dilation=2), lambda: F.max_pool3d(t(1, 3, 3, 3), 2)),
+    (lambda: resize("nearest", scale_factor=2), lambda: resize("nearest", size=8)),
+    (lambda: resize("bilinear", scale_factor=2), lambda: resize("bilinear", size=8)),
+    (lambda: resize("bicubic", scale_factor=2), lambda: resize("bicubic", size=8)),
+    (
+        lambda: backward_of(lambda x: F.group_norm(x, 2), t(2, 32, 2, 2)),
+        lambda: backward_of(lambda x: F.group_norm(x, 32), t(2, 32, 2, 2)),
+    ),
+    (lambda: long(2, 1).addcmul(long(1, 2), long(1)), lambda: long(2, 1).addcmul(long(2, 1), long(1))),
+    (lambda: nn.RNN(1, 1).npu()(t(1, 1, 1)), None),
+    (lambda: nn.RNN(1, 1, nonlinearity="relu").npu()(t(1, 1, 1)), None),
+    (lambda: nn.GRU(1, 1).npu()(t(1, 1, 1)), None),
+    (lambda: nn.utils.rnn.pack_padded_sequence(t(1, 1, 1), [1]), None),
+    (lambda: F.embedding_bag(long(1, 1), t(2, 2)), None),
+    (lambda: F.pdist(t(2, 2)), None),
+    (lambda: torch.std_mean(t(2)), None),
+    (lambda: torch.var_mean(t(2)), None),
+    (lambda: t(2).nanquantile(0.5), None),
+    (lambda: torch.fft.fftshift(t(2)), None),
+]
+ROWS = list(zip(C.npu.documented_limits(), LIMITS, strict=True))
+
+
+@pytest.mark.parametrize(("row", "calls"), ROWS, ids=[row[0] for row, _ in ROWS])
+def test_a_documented_limit(row, calls):
+    (operator, limit, source), (crosses, comes_close) = row, calls
+    with pytest.raises(RuntimeError, match=re.escape(f"{operator}: {limit} ({source})")):
+        crosses()
+    if comes_close:
+        comes_close()
+
+
+@pytest.mark.parametrize("call", [torch.lgamma, torch.linalg.cholesky, torch.mode, torch.poisson])
+def test_an_operator_that_the_card_would_run_on_the_cpu(call):
+    with pytest.raises(RuntimeError, match=r"run it on the CPU. At .*card_cases.py:\d+.* --allow cpu-fallback:"):
+        call(t(1, 1))
+
+
+def test_what_is_allowed_runs():
+    assert t(1).digamma().item() == pytest.approx(-0.5772157)
+
+
+def test_strict_refuses_the_users_float64_cast_and_not_pytorchs():
+    with pytest.raises(RuntimeError, match="--allow float64-cast"):
+        t(1).double()
+    with pytest.warns(UserWarning, match="does not cast to float64"):
+        assert nn.Linear(1, 1).npu().double().weight.dtype == torch.float32
+    assert repr(t(1) / 2) == "tensor([0.5000], device='npu:0')"
+
+
+def test_float64_survives_everything_but_the_cast():
+    kept = [double(1), double(1).double(), torch.ones(1).double().npu(), t(1).to("npu", torch.float64)]
+    assert [x.dtype for x in [*kept, t(1) + double(1), t(1).sum(dtype=torch.float64)]] == [torch.float64] * 6
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda **format: torch.empty(2, 3, 4, 5, device="npu", **format),
+        lambda **format: t(2, 3, 4, 5).contiguous(**format),
+        lambda **format: t(2, 3, 4, 5).to(**format),
+        lambda **format: nn.Conv2d(3, 3, 3).to("npu", **format),
+    ],
+)
+def test_channels_last_is_refused(call):
+    with pytest.raises(RuntimeError, match=r"(?s)channels_last.*ERR01007 OPS feature not supported"):
+        call(memory_format=torch.channels_last)
+
+
+def test_a_permuted_tensor_that_only_looks_like_channels_last_works():
+    x = t(2, 4, 4, 64, requires_grad=True).permute(0, 3, 1, 2)[:, ::2]
+    y = F.group_norm(F.conv2d(F.pad(x.half().float(), (1, 1)), t(32, 32, 1, 1)), 32)
+    torch.cat([y, y]).sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fnuz, torch.bits8, torch.uint4, torch.qint8])
+def test_a_dtype_that_the_card_lacks(dtype):
+    with pytest.raises(RuntimeError, match="ERR01007"):
+        torch.empty(2, dtype=dtype, device="npu")
+
+
+@pytest.mark.parametrize("make", [lambda: torch.eye(2).to_sparse().npu(), lambda: torch.eye(2).to_sparse_csr().npu()])
+def test_sparse_tensors_are_refused(make):
+    with pytest.raises(NotImplementedError, match="sparse"):
+        make()
+
+
+def test_allocations_are_padded():
+    before = torch.npu.memory_allocated()
+    held = t(128)
+    assert torch.npu.memory_allocated() - before == 2 * held.nbytes
+
+
+def test_errors_end_with_the_vendors_line():
+    line = r"\n\[ERROR\] \d{4}-\d\d-\d\d-\d\d:\d\d:\d\d \(PID:\d+, Device:0, RankID:-1\) ERR01001 OPS invalid parameter$"
+    with pytest.raises(RuntimeError, match=line):
+        t(2) + torch.ones(2)

@@ -1,0 +1,96 @@
+"""Runs one call on the CPU and on npu, and compares everything that can be observed of it."""
+
+import contextlib
+
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map
+
+from anypu._native import C
+
+
+class NotOnTheCpu(Exception):
+    """The CPU refuses the call as well, so there is nothing to compare with."""
+
+
+@contextlib.contextmanager
+def always_queued(queued=True):
+    """Makes every stream look busy: nothing runs on the caller, and new plans come from trials."""
+    C.npu.allow_running_on_caller(not queued)
+    try:
+        yield
+    finally:
+        C.npu.allow_running_on_caller(True)
+
+
+def move(value, device, requires_grad=False):
+    """A copy with the same strides, offsets, conjugate bits and shared storages."""
+    storages, tensors = {}, {}
+
+    def move_leaf(leaf):
+        if isinstance(leaf, torch.device) or (isinstance(leaf, str) and leaf == "cpu"):
+            return device
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if leaf.layout != torch.strided:
+            raise NotOnTheCpu("not dense")
+        if id(leaf) not in tensors:
+            storage = leaf.untyped_storage()
+            if storage._cdata not in storages:
+                storages[storage._cdata] = torch.UntypedStorage(storage.nbytes(), device=device).copy_(storage)
+            copy = torch.empty(0, dtype=leaf.dtype, device=device)
+            copy.set_(storages[storage._cdata], leaf.storage_offset(), leaf.shape, leaf.stride())
+            torch._C._set_conj(copy, leaf.is_conj())
+            torch._C._set_neg(copy, leaf.is_neg())
+            tensors[id(leaf)] = copy.requires_grad_(requires_grad and leaf.requires_grad)
+        return tensors[id(leaf)]
+
+    return tree_map(move_leaf, value)
+
+
+def tensors_in(value):
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def gradients(outputs, inputs):
+    outputs = [output for output in tensors_in(outputs) if output.requires_grad]
+    inputs = [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]
+    if not outputs or not inputs:
+        return []
+    weights = [
+        torch.linspace(0.5, 1, output.numel()).view(output.shape).to(output.device, output.dtype) for output in outputs
+    ]
+    return list(torch.autograd.grad(outputs, inputs, weights, allow_unused=True))
+
+
+def assert_same(actual, expected, values=True, **tolerance):
+    actual, expected = tree_leaves(actual), tree_leaves(expected)
+    assert len(actual) == len(expected), f"{len(actual)} results instead of {len(expected)}"
+    for mine, theirs in zip(actual, expected, strict=True):
+        if not isinstance(theirs, torch.Tensor):
+            assert mine == theirs or (mine != mine and theirs != theirs) or not values, f"{mine} instead of {theirs}"
+        elif values:
+            assert_close(mine.detach().cpu(), theirs.detach().cpu(), equal_nan=True, **tolerance)
+        else:
+            assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype), f"{mine.shape} {mine.dtype} is wrong"
+
+
+def on_both(observe):
+    """Returns what `observe(device)` gives on npu and on the CPU."""
+    try:
+        expected = observe("cpu")
+    except Exception as error:
+        raise NotOnTheCpu(str(error)) from error
+    if any(tensor.layout != torch.strided for tensor in tensors_in(expected)):
+        raise NotOnTheCpu("not dense")
+    try:
+        return observe("npu"), expected
+    finally:
+        torch.npu.synchronize()
+
+
+def loose_tolerance(dtype):
+    """For calls that PyTorch composes differently on accelerators, and that so round at other points."""
+    return {torch.bfloat16: {"rtol": 0.05, "atol": 0.25}, torch.float16: {"rtol": 0.01, "atol": 0.04}}.get(
+        dtype, {"rtol": 1e-4, "atol": 1e-4}
+    )

@@ -1,0 +1,163 @@
+"""PyTorch's op_db, on npu against the CPU."""
+
+import functools
+import re
+
+import torch
+from conformance.compare import (
+    NotOnTheCpu,
+    always_queued,
+    assert_same,
+    gradients,
+    loose_tolerance,
+    move,
+    on_both,
+    tensors_in,
+)
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_utils import set_rng_seed
+from torch.utils._pytree import tree_map_only
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.complex64]
+
+# The device draws other numbers than the CPU. These are checked for shape and repeatability here, and for
+# their distribution in test_distributions.py.
+RANDOM = {
+    *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal", "uniform"),
+    *("rand_like", "randint", "randint_like", "randn", "randn_like", "pca_lowrank", "svd_lowrank"),
+    *(f"nn.functional.{name}" for name in ("alpha_dropout", "dropout", "dropout2d", "dropout3d", "rrelu")),
+    *(f"nn.functional.{name}" for name in ("feature_alpha_dropout", "fractional_max_pool2d", "fractional_max_pool3d")),
+    *(f"nn.functional.{name}" for name in ("multi_head_attention_forward", "scaled_dot_product_attention")),
+}
+# PyTorch composes these from other kernels when the device is not the CPU.
+COMPOSED_DIFFERENTLY = set()
+
+
+def draws_numbers(op, sample):
+    if op.name == "nn.functional.scaled_dot_product_attention":
+        return sample.kwargs.get("dropout_p", 0) > 0
+    return op.name in RANDOM
+
+
+def arguments(op, sample, device, requires_grad=False):
+    args, kwargs = move(((sample.input, *sample.args), sample.kwargs), device, requires_grad)
+    if op.name == "tensor_split":  # Its positions have to be on the CPU.
+        args = (args[0], *sample.args)
+    return args, kwargs
+
+
+def functional(op, sample, device):
+    args, kwargs = arguments(op, sample, device, requires_grad=True)
+    result = op(*args, **kwargs)
+    if op.name not in ("to", "cpu") and tensors_in(args) + [key for key in kwargs if key == "device"]:
+        assert all(tensor.device.type == device for tensor in tensors_in(result)), "a result is on another device"
+    return result, gradients(sample.output_process_fn_grad(result), (args, kwargs)), tensors_in(args)
+
+
+def in_place(op, sample, device):
+    args, kwargs = arguments(op, sample, device)
+    result = op.inplace_variant(*args, **kwargs)
+    return result, result is args[0]
+
+
+def into_out(op, sample, device):
+    args, kwargs = arguments(op, sample, device)
+    shaped = op(*args, **kwargs)
+    shaped = tuple(shaped) if isinstance(shaped, tuple) else shaped
+    outs = [
+        tree_map_only(torch.Tensor, make, shaped)
+        for make in (lambda t: t.new_empty(0), lambda t: t.new_zeros((*t.shape, 2))[..., 0])
+    ]
+    for out in outs:
+        op(*args, **kwargs, out=out)
+    return outs
+
+
+def variants(op, sample):
+    if any(tensor.layout != torch.strided for tensor in tensors_in((sample.input, sample.args))):
+        return
+    yield "plain", functional, sample
+    if op.name not in ("as_strided", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_"):
+        yield "non-contiguous", functional, sample.noncontiguous()
+    if isinstance(sample.input, torch.Tensor) and sample.input.is_complex():
+        conjugated = sample.transform(lambda value: value)
+        conjugated.input = sample.input.detach().conj().requires_grad_(sample.input.requires_grad)
+        yield "conjugate", functional, conjugated
+    if op.inplace_variant is not None and not sample.broadcasts_input:
+        yield "in place", in_place, sample
+    if op.supports_out:
+        yield "out=", into_out, sample
+
+
+def compare_call(op, form, sample, dtype):
+    def observe(device):
+        if draws_numbers(op, sample):
+            torch.manual_seed(0)
+        return form(op, sample, device)
+
+    actual, expected = on_both(observe)
+    exact = not draws_numbers(op, sample) and not op.has_nondeterministic_output
+    tolerance = loose_tolerance(dtype) if op.name in COMPOSED_DIFFERENTLY else {}
+    assert_same(actual, expected, values=exact, **tolerance)
+    if draws_numbers(op, sample):
+        assert_same(observe("npu"), actual)
+
+
+def check_samples(op, dtype, most):
+    """Returns how many calls were compared."""
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    differentiable &= dtype.is_floating_point or dtype.is_complex
+    compared = 0
+    # The second round has the same shapes and other values, and finds the first round's plans.
+    for round_ in range(2):
+        set_rng_seed(round_)
+        samples = list(op.sample_inputs_func(op, "cpu", dtype, differentiable))
+        for index, sample in enumerate(samples[:: max(1, len(samples) // most)]):
+            for name, form, variant in variants(op, sample):
+                try:
+                    with always_queued(round_ == 1 or index % 2 == 1):
+                        compare_call(op, form, variant, dtype)
+                    compared += 1
+                except NotOnTheCpu:
+                    pass
+                except Exception as error:
+                    raise AssertionError(f"{name}, {sample.summary()}: {error}") from error
+    return compared
+
+
+def check_errors(op, most):
+    """What the CPU refuses, npu refuses with the same message: at the call, or at the next synchronization."""
+    compared = 0
+    for index, case in enumerate(list(op.error_inputs("cpu"))[:most]):
+        errors = []
+        for device in ("cpu", "npu"):
+            try:
+                args, kwargs = arguments(op, case.sample_input, device)
+                with always_queued(index % 2 == 1):
+                    op(*args, **kwargs)
+                torch.npu.synchronize()
+                errors.append(None)
+            except Exception as error:
+                errors.append(error)
+        expected, actual = errors
+        if expected is None or isinstance(expected, NotOnTheCpu):
+            continue
+        assert actual is not None, f"no error for {case.sample_input.summary()}, where the CPU says: {expected}"
+        assert matches(case, actual), f"{actual!r} instead of {expected!r}"
+        compared += 1
+    return compared
+
+
+def matches(case, error):
+    deferred = "failed on the device" in str(error)
+    return (deferred or isinstance(error, case.error_type)) and re.search(case.error_regex, str(error))
+
+
+def cases():
+    for op in op_db:
+        name = f"{op.name}.{op.variant_test_name}".rstrip(".")
+        for dtype in DTYPES:
+            if op.supports_dtype(dtype, "cpu"):
+                yield name, str(dtype).removeprefix("torch."), functools.partial(check_samples, op, dtype)
+        if op.error_inputs_func is not None:
+            yield name, "errors", functools.partial(check_errors, op)

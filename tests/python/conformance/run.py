@@ -1,0 +1,75 @@
+"""Runs PyTorch's operator, module and optimizer databases on npu against the CPU, and prints a summary."""
+
+import argparse
+import collections
+import multiprocessing
+import os
+import random
+import re
+import sys
+import warnings
+from concurrent.futures import ProcessPoolExecutor, as_completed
+
+import torch
+from conformance import modules, operators
+from conformance.expected_failures import EXPECTED_FAILURES
+from tqdm import tqdm
+
+DATABASES = {"op_db": operators.cases, "module_db": modules.module_cases, "optim_db": modules.optimizer_cases}
+CASES = [(database, *case) for database, cases in DATABASES.items() for case in cases()]
+OUTCOMES = ["passed", "expected failure", "not on the CPU", "FAILED"]
+
+
+def run_case(index, most):
+    _, name, kind, check = CASES[index]
+    expected = EXPECTED_FAILURES.get((name, kind)) or EXPECTED_FAILURES.get((name, "*"))
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    try:
+        calls = check(most)
+    except Exception as error:
+        return index, "expected failure" if expected else "FAILED", 0, str(error)
+    if calls == 0:
+        return index, "not on the CPU", 0, ""
+    # A slice of the samples may leave out the one that fails.
+    stale = expected and most == sys.maxsize
+    return index, "FAILED" if stale else "passed", calls, "passes, but is listed as an expected failure"
+
+
+def print_summary(results):
+    counts = collections.Counter((CASES[index][0], outcome) for index, outcome, *_ in results)
+    print(f"\n{'database':10}{'entries':>9}{'calls':>9}", *(f"{outcome:>17}" for outcome in OUTCOMES))
+    for database in DATABASES:
+        mine = [(CASES[index][1], calls) for index, _, calls, _ in results if CASES[index][0] == database]
+        totals = f"{len({name for name, _ in mine}):9}{sum(calls for _, calls in mine):9}"
+        print(f"{database:10}{totals}", *(f"{counts[database, outcome]:17}" for outcome in OUTCOMES))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--match", default="", help='a regular expression for "database entry dtype"')
+    parser.add_argument("--slice", type=int, help="run only this many cases, drawn from the seed")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--samples", type=int, default=sys.maxsize, help="about the most samples of a case")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    options = parser.parse_args()
+
+    chosen = [index for index, case in enumerate(CASES) if re.search(options.match, " ".join(case[:3]))]
+    if options.slice:
+        chosen = random.Random(options.seed).sample(chosen, options.slice)
+    results = []
+    # Importing the databases is slow and starts no device, so the workers are forked.
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+        futures = [pool.submit(run_case, index, options.samples) for index in chosen]
+        for future in tqdm(as_completed(futures), total=len(futures), unit="case", disable=None):
+            index, outcome, _, message = result = future.result()
+            results.append(result)
+            if outcome == "FAILED":
+                tqdm.write(f"FAILED {' '.join(CASES[index][:3])}: {' '.join(message.split())[:600]}")
+                sys.stdout.flush()
+    print_summary(results)
+    return any(outcome == "FAILED" for _, outcome, *_ in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
