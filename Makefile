@@ -24,7 +24,7 @@ setup: .venv/ready
 	touch $@
 
 demo: setup
-	anypu run examples/train_transformer.py
+	anypu run --nproc 2 examples/train_transformer.py
 
 test: setup
 	cmake --build build/dev -j $(JOBS) --target cpp_tests

@@ -1,14 +1,17 @@
-"""Trains a small character-level transformer on this repository's own text, on an Ascend NPU."""
+"""Trains a small character-level transformer on this repository's own text, on one or more Ascend NPUs."""
 
 import argparse
+import os
 import time
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-import torch_npu
 from torch import nn
 from tqdm import tqdm
+
+import torch_npu
 
 ROOT = Path(__file__).resolve().parent.parent
 CONTEXT = 64
@@ -47,16 +50,24 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400)
     steps = parser.parse_args().steps
 
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    torch_npu.npu.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     torch.manual_seed(0)
     windows = read_text().unfold(0, CONTEXT + 1, 1)
     model = Transformer().npu()
+    if ranks > 1:
+        dist.init_process_group("hccl")
+        model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     losses = []
     start = time.perf_counter()
-    progress = tqdm(range(steps), desc=f"training on {torch_npu.npu.get_device_name()}", unit="step")
+    title = f"training on {ranks} x {torch_npu.npu.get_device_name()}"
+    progress = tqdm(range(steps), desc=title, unit="step", disable=rank > 0)
     for step in progress:
-        batch = windows[torch.randint(len(windows), (BATCH,))].pin_memory().npu(non_blocking=True)
+        # Every rank draws the same batch, and takes its share of it.
+        rows = torch.randint(len(windows), (BATCH,))[rank::ranks]
+        batch = windows[rows].pin_memory().npu(non_blocking=True)
         loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
         loss.backward()
         optimizer.step()
@@ -67,7 +78,13 @@ def main() -> None:
     torch_npu.npu.synchronize()
     seconds = time.perf_counter() - start
 
-    print(f"loss: {losses[0].item():.3f} -> {torch.stack(losses[-10:]).mean().item():.3f}")
+    history = torch.stack(losses)
+    if ranks > 1:
+        dist.all_reduce(history, dist.ReduceOp.AVG)
+        dist.destroy_process_group()
+    if rank > 0:
+        return
+    print(f"loss: {history[0].item():.3f} -> {history[-10:].mean().item():.3f}")
     print(f"speed: {steps * BATCH * CONTEXT / seconds:,.0f} tokens/s")
     print(f"peak device memory: {torch_npu.npu.max_memory_allocated() / 2**20:.1f} MiB")
 

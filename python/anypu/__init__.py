@@ -3,7 +3,7 @@
 # First, because importing PyTorch may autoload a back end that imports this package's modules.
 import torch as _torch  # noqa: F401
 
-from . import dist, npu
+from . import _backends, dist, npu
 from ._build_info import VERSION as __version__
 from ._device import (
     DeviceProperties,
@@ -60,3 +60,5 @@ __all__ = [
     "synchronize",
     "use_stream",
 ]
+
+_backends.register()

@@ -1,6 +1,7 @@
 #include "collectives/group.h"
 
 #include "runtime/interrupt.h"
+#include "runtime/task.h"
 
 namespace anypu::collectives {
 namespace {
@@ -162,6 +163,8 @@ void Group::sleep(Doorbell& bell, Timeout timeout, const std::function<bool()>& 
         check(std::chrono::duration_cast<Timeout>(std::chrono::steady_clock::now() - start) >= timeout);
       }
       if (ready()) return true;
+      if (runtime::work_abandoned())
+        report(options_.name_rank(rank()) + " exited while it waited for its peers");
       throw_if_failed();
       return false;
     });

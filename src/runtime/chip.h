@@ -6,6 +6,20 @@
 
 namespace anypu::runtime {
 
+// What a collective back end accepts. Lists hold names between spaces, and an empty one allows everything.
+struct CollectiveRules {
+  std::string_view operations;
+  std::string_view moved_types;
+  std::string_view reduced_types;
+  // Also reduced, except by reduce-scatter. Here an empty list adds nothing.
+  std::string_view widened_types;
+  std::string_view reductions;
+  bool strided = true;
+  bool uneven = true;
+  bool any_source = true;
+  bool tags = true;
+};
+
 // What a program can observe of a card. Differences between chips are data here, never branches on a name.
 struct Chip {
   std::string_view name;
@@ -22,6 +36,8 @@ struct Chip {
   int soc_version;
   // Added to every request before it is rounded.
   uint64_t allocation_padding;
+  CollectiveRules hccl;
+  CollectiveRules lccl;
 };
 
 // The default comes first.

@@ -10,6 +10,8 @@ DEVICES = ["cpu", "npu", "cuda", "foreign-npu", "foreign-acme"]
 # Device, back end, ranks.
 JOBS = [
     *[("cpu", "gloo", size) for size in (1, 2, 3)],
+    *[("cpu", "shm", size) for size in (1, 3)],
+    *[("npu", "hccl", size) for size in (2, 3)],
     ("npu", "gloo", 2),
     ("foreign-npu", "gloo", 3),
     ("cuda", "gloo", 2),

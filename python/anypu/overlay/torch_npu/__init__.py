@@ -14,11 +14,12 @@ from anypu._native import C as _native  # noqa: E402
 
 _native.npu.enable({})
 
-from . import _startup, npu, utils  # noqa: E402
+from . import _C, _startup, distributed, npu, utils  # noqa: E402
 from .npu.memory import erase_stream  # noqa: E402
 
 # Frameworks compare it with PyTorch's, which the vendor's follows.
 __version__ = torch.__version__.partition("+")[0]
-__all__ = ["erase_stream", "npu", "utils"]
+__all__ = ["_C", "distributed", "erase_stream", "npu", "utils"]
 
 _startup.register(npu)
+distributed._register()

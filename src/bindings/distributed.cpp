@@ -1,0 +1,81 @@
+#include <pybind11/chrono.h>
+
+#include "bindings/submodule.h"
+#include "distributed/npu_backend.h"
+#include "distributed/shm_backend.h"
+
+namespace anypu::bindings {
+namespace {
+
+using distributed::HcclBackend;
+using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+
+template <class Backend>
+using BackendClass = py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>;
+
+template <class Backend>
+void bind_plain_backend(py::module_& module, const char* name) {
+  BackendClass<Backend>(module, name)
+      .def(py::init([](c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                       std::chrono::milliseconds timeout, std::vector<int64_t> global_ranks) {
+             const py::gil_scoped_release unlocked;
+             return c10::make_intrusive<Backend>(
+                 distributed::GroupSpec{std::move(store), rank, size, timeout, std::move(global_ranks)});
+           }),
+           py::arg("store"), py::arg("rank"), py::arg("size"), py::arg("timeout") = kBackendDefaultTimeout,
+           py::arg("global_ranks") = std::vector<int64_t>())
+      .def_property_readonly("options", &Backend::getBackendOptions)
+      .def("_reconnect", &Backend::reconnect, ReleaseGil());
+}
+
+void bind_hccl_backend(py::module_& module) {
+  using Options = HcclBackend::Options;
+  BackendClass<HcclBackend> backend(module, "ProcessGroupHCCL");
+  py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(backend, "Options")
+      .def(py::init<>())
+      .def_readwrite("op_timeout", &Options::op_timeout)
+      .def_readwrite("is_high_priority_stream", &Options::is_high_priority_stream)
+      .def_readwrite("global_ranks_in_group", &Options::global_ranks_in_group)
+      .def_readwrite("group_id", &Options::group_id)
+      .def_readwrite("hccl_config", &Options::hccl_config);
+  backend
+      .def(py::init([](c10::intrusive_ptr<c10d::Store> store, int rank, int size, const Options& options) {
+             const py::gil_scoped_release unlocked;
+             const auto& ranks = options.global_ranks_in_group;
+             return c10::make_intrusive<HcclBackend>(
+                 distributed::GroupSpec{
+                     std::move(store), rank, size, options.timeout, {ranks.begin(), ranks.end()}},
+                 options);
+           }),
+           py::arg("store"), py::arg("rank"), py::arg("size"), py::arg("options") = Options())
+      .def_property_readonly("options", &HcclBackend::getBackendOptions)
+      .def(
+          "get_hccl_comm_name",
+          [](HcclBackend& self, int /*rank*/, bool /*init_comm*/) { return self.communicator_name(); },
+          py::arg("rank"), py::arg("init_comm") = true)
+      .def(
+          "get_hccl_comm",
+          [](HcclBackend& /*self*/, int /*rank*/) {
+            throw std::runtime_error(
+                "A virtual device has no handle for the vendor's library" +
+                error_line(runtime::ErrorModule::kDist, runtime::ErrorCode::kNotSupported));
+          },
+          py::arg("rank"))
+      .def(
+          "abort_hccl_comm", [](HcclBackend& self, const std::string& /*reason*/) { self.abort(); },
+          py::arg("reason") = "", ReleaseGil())
+      .def(
+          "resume_hccl_comm", [](HcclBackend& self, int /*device*/) { self.reconnect(); },
+          py::arg("device_id"), ReleaseGil())
+      .def("_reconnect", &HcclBackend::reconnect, ReleaseGil());
+}
+
+const Submodule distributed_bindings("distributed", [](py::module_& module) {
+  bind_plain_backend<distributed::ShmBackend>(module, "ProcessGroupShm");
+  bind_plain_backend<distributed::LcclBackend>(module, "ProcessGroupLCCL");
+  bind_hccl_backend(module);
+  module.def("drain_queues", &distributed::SerialQueue::drain_all, ReleaseGil());
+});
+
+}  // namespace
+}  // namespace anypu::bindings

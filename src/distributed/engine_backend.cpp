@@ -1,0 +1,162 @@
+#include "distributed/engine_backend.h"
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+namespace anypu::distributed {
+namespace {
+
+// The calls between startCoalescing() and endCoalescing().
+class BatchWork final : public c10d::Work {
+ public:
+  BatchWork(int rank, std::vector<WorkPtr> parts)
+      : Work(rank, c10d::OpType::COALESCED), parts_(std::move(parts)) {}
+
+  bool isCompleted() override { return std::ranges::all_of(parts_, &Work::isCompleted); }
+  bool isSuccess() const override { return std::ranges::all_of(parts_, &Work::isSuccess); }
+  void synchronize() override { std::ranges::for_each(parts_, &Work::synchronize); }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    for (const WorkPtr& part : parts_) part->wait(timeout);
+    return true;
+  }
+
+  std::vector<at::Tensor> result() override {
+    std::vector<at::Tensor> all;
+    for (const WorkPtr& part : parts_) std::ranges::copy(part->result(), std::back_inserter(all));
+    return all;
+  }
+
+  // Calls end in the order in which their futures were asked for, so the last speaks for all.
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    auto future = make_future();
+    future->markCompleted(std::vector<at::Tensor>());
+    for (const WorkPtr& part : parts_) future = part->getFuture();
+    return future->then(
+        [all = result()](c10::ivalue::Future& last) { return last.value(), c10::IValue(all); },
+        future->elementType());
+  }
+
+ private:
+  const std::vector<WorkPtr> parts_;
+};
+
+}  // namespace
+
+void forget_waited_work(c10d::Work& work) {
+  if (c10d::allow_inflight_collective_as_graph_input()) c10d::unregister_work(WorkPtr::reclaim_copy(&work));
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> make_future(std::vector<c10::Device> devices) {
+  return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
+}
+
+EngineBackend::EngineBackend(GroupSpec spec, Rules rules, c10::intrusive_ptr<Options> options)
+    : Backend(spec.rank, spec.size),
+      rules_(std::move(rules)),
+      spec_(std::move(spec)),
+      options_(options ? std::move(options) : c10::make_intrusive<Options>(rules_.backend())),
+      timeout_(spec_.timeout) {
+  TORCH_CHECK_VALUE(spec_.store, rules_.backend(), ": expected a store");
+  options_->timeout = spec_.timeout;
+  options_->global_ranks_in_group.assign(spec_.global_ranks.begin(), spec_.global_ranks.end());
+  healthy_communicator();
+}
+
+void EngineBackend::setTimeout(std::chrono::milliseconds timeout) { timeout_ = options_->timeout = timeout; }
+
+CommunicatorPtr EngineBackend::healthy_communicator() {
+  const std::lock_guard lock(mutex_);
+  try {
+    if (is_shut_down_) throw collectives::GroupError("the group has been destroyed");
+    if (!communicator_) communicator_ = connect(spec_);
+    communicator_->group().throw_if_failed();
+  } catch (const collectives::GroupError& error) {
+    rules_.raise(error);
+  }
+  return communicator_;
+}
+
+c10d::ErrorType EngineBackend::getError() {
+  const std::lock_guard lock(mutex_);
+  const bool failed = communicator_ && communicator_->group().has_failed();
+  return failed ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
+}
+
+void EngineBackend::abort() {
+  const std::lock_guard lock(mutex_);
+  if (!communicator_) return;
+  collectives::Group& group = communicator_->group();
+  group.report(group.options().name_rank(rank_) + " aborted the group");
+}
+
+void EngineBackend::shutdown() {
+  {
+    const std::lock_guard lock(mutex_);
+    is_shut_down_ = true;
+  }
+  reconnect();
+}
+
+void EngineBackend::reconnect() {
+  drain();
+  CommunicatorPtr old;
+  const std::lock_guard lock(mutex_);
+  old.swap(communicator_);
+}
+
+void EngineBackend::startCoalescing() {
+  const std::lock_guard lock(mutex_);
+  batch_.emplace();
+}
+
+WorkPtr EngineBackend::endCoalescing() {
+  const std::lock_guard lock(mutex_);
+  TORCH_CHECK(batch_, rules_.backend(), ": coalescing ends without having started");
+  return c10::make_intrusive<BatchWork>(rank_, *std::exchange(batch_, std::nullopt));
+}
+
+WorkPtr EngineBackend::collect(WorkPtr work) {
+  const std::lock_guard lock(mutex_);
+  if (batch_) batch_->push_back(work);
+  return work;
+}
+
+Job EngineBackend::start(const char* name, c10d::OpType type) const {
+  rules_.check_operation(name);
+  return {name, type};
+}
+
+WorkPtr EngineBackend::send(Tensors& tensors, int destination, int tag) {
+  return transfer(start("send", c10d::OpType::SEND), tensors, destination, tag);
+}
+
+WorkPtr EngineBackend::recv(Tensors& tensors, int source, int tag) {
+  return transfer(start("recv", c10d::OpType::RECV), tensors, source, tag);
+}
+
+WorkPtr EngineBackend::recvAnysource(Tensors& tensors, int tag) {
+  rules_.require(rules_.limits().any_source, "recv", runtime::ErrorCode::kNotSupported,
+                 "this chip cannot receive from any source; name the sender");
+  return transfer(start("recv", c10d::OpType::RECVANYSOURCE), tensors, std::nullopt, tag);
+}
+
+WorkPtr EngineBackend::transfer(Job job, Tensors& tensors, std::optional<int> peer, int tag) {
+  rules_.require(tensors.size() == 1, job.name, runtime::ErrorCode::kParam, "expected one tensor, but got ",
+                 tensors.size());
+  rules_.require(!peer || (*peer >= 0 && *peer < size_), job.name, runtime::ErrorCode::kValue, "a group of ",
+                 size_, " has no rank ", peer.value_or(0));
+  const at::Tensor& tensor = tensors[0];
+  rules_.check_buffer(job.name, tensor);
+  const collectives::Block block = job.type == c10d::OpType::SEND ? job.read(tensor) : job.write(tensor);
+  job.results = tensors;
+  job.routine.timeout = timeout_;
+  // A transfer may outlive its Work. A device's memory is kept by its stream instead.
+  auto owner = std::make_shared<std::pair<c10::Storage, Staging>>(
+      tensor.is_cpu() ? tensor.storage() : c10::Storage(), job.routine.staging);
+  auto handle = std::make_shared<collectives::Transfer>(block, engine_type(tensor.scalar_type()),
+                                                        peer.value_or(collectives::Transfer::kAnySource),
+                                                        rules_.limits().tags ? tag : 0, std::move(owner));
+  return collect(post(healthy_communicator(), std::move(job), std::move(handle)));
+}
+
+}  // namespace anypu::distributed

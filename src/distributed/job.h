@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+
+#include <c10/util/SmallVector.h>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "collectives/communicator.h"
+#include "distributed/rules.h"
+
+namespace anypu::distributed {
+
+// Contiguous stand-ins for tensors that the engine cannot use where they lie.
+class Staging {
+ public:
+  // Returns the stand-in's memory. `tensor` is a CPU tensor, or a host alias.
+  void* add(at::Tensor tensor, bool reads, bool writes);
+  void load() const;
+  void store() const;
+
+ private:
+  struct Entry {
+    at::Tensor tensor;
+    at::Tensor stand_in;
+    bool reads;
+    bool writes;
+  };
+  std::vector<Entry> entries_;
+};
+
+// The part of a c10d call that runs later, on any thread. It holds no npu tensor.
+struct Routine {
+  void run(collectives::Communicator& communicator) const;
+
+  c10::SmallVector<std::function<void(collectives::Communicator&)>, 1> collectives;
+  Staging staging;
+  collectives::Timeout timeout{};
+};
+
+// One c10d call in the engine's terms: the tensors that it uses, and what to do with their memory.
+class Job {
+ public:
+  struct Use {
+    at::Tensor tensor;
+    bool writes;
+  };
+
+  Job(const char* name, c10d::OpType type) : name(name), type(type) {}
+
+  // Each declares a use, and gives the tensor's elements in row-major order.
+  collectives::Block read(const at::Tensor& tensor) { return use(tensor, true, false); }
+  collectives::Block write(const at::Tensor& tensor) { return use(tensor, false, true); }
+  collectives::Block update(const at::Tensor& tensor) { return use(tensor, true, true); }
+
+  const char* name;
+  c10d::OpType type;
+  c10::SmallVector<Use, 2> uses;
+  // What the call's Work and Future give.
+  std::vector<at::Tensor> results;
+  Routine routine;
+
+ private:
+  collectives::Block use(const at::Tensor& tensor, bool reads, bool writes);
+};
+
+}  // namespace anypu::distributed

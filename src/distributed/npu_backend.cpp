@@ -1,0 +1,243 @@
+#include "distributed/npu_backend.h"
+
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+
+#include "anypu/npu.h"
+#include "npu/enable.h"
+#include "npu/launch.h"
+#include "portable/backend_registry.h"
+#include "runtime/interrupt.h"
+
+namespace anypu::distributed {
+namespace {
+
+const c10::impl::DeviceGuardImplInterface& npu_guard() { return *c10::impl::getDeviceGuardImpl(npu::kNpu); }
+
+void order_streams(c10::Stream first, c10::Stream second) {
+  c10::Event event(npu::kNpu);
+  event.record(first);
+  event.block(second);
+}
+
+template <class Work>
+void launch_job(c10::Stream stream, const Job& job, Work work) {
+  c10::SmallVector<npu::Access, 2> accesses;
+  for (const Job::Use& use : job.uses) {
+    accesses.push_back(npu::Access::of(use.tensor, use.writes));
+    npu_guard().recordDataPtrOnStream(use.tensor.storage().data_ptr(), stream);
+  }
+  npu::launch_blocking(stream, job.name, accesses, std::move(work));
+}
+
+// Polls, because synchronizing would use up the failure that the program's next synchronization should raise.
+void poll_until(const std::function<bool()>& done) {
+  std::chrono::microseconds pause{20};
+  runtime::wait_interruptibly([&] {
+    if (done()) return true;
+    std::this_thread::sleep_for(pause);
+    pause = std::min<std::chrono::microseconds>(pause * 2, std::chrono::milliseconds(5));
+    return false;
+  });
+}
+
+// Ends at a point of the group's stream.
+class StreamWork : public c10d::Work {
+ public:
+  StreamWork(const CommunicatorPtr& communicator, Job& job, c10::Stream stream)
+      : Work(communicator->group().rank(), job.type),
+        stream_(stream),
+        communicator_(communicator),
+        results_(std::move(job.results)) {}
+
+  // Marks the end. A future made any later would also wait for the calls that have followed.
+  void end_here(bool with_future) {
+    end_.record(stream_);
+    if (with_future) make_stream_future();
+  }
+
+  bool isCompleted() override { return end_.query(); }
+
+  bool isSuccess() const override {
+    const CommunicatorPtr communicator = communicator_.lock();
+    return !communicator || !communicator->group().has_failed();
+  }
+
+  void synchronize() override {
+    ensure_end();
+    end_.block(npu_guard().getStream(stream_.device()));
+    forget_waited_work(*this);
+  }
+
+  // As with NCCL, the host waits too for a barrier, and when given a timeout.
+  bool wait(std::chrono::milliseconds timeout) override {
+    synchronize();
+    if (timeout > kNoTimeout) {
+      const auto start = std::chrono::steady_clock::now();
+      poll_until([&] { return end_.query() || std::chrono::steady_clock::now() - start > timeout; });
+      TORCH_CHECK_WITH(DistBackendError, end_.query(), "wait() timed out after ",
+                       collectives::format_seconds(timeout),
+                       runtime::error_line(runtime::ErrorModule::kDist, runtime::ErrorCode::kTimeout));
+    }
+    if (timeout > kNoTimeout || opType_ == c10d::OpType::BARRIER) end_.synchronize();
+    return true;
+  }
+
+  void blockCurrentStream() override { synchronize(); }
+  std::vector<at::Tensor> result() override { return results_; }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    ensure_end();
+    const std::lock_guard lock(mutex_);
+    if (!future_) make_stream_future();
+    return future_;
+  }
+
+ protected:
+  virtual void ensure_end() {}
+
+  const c10::Stream stream_;
+  c10::Event end_{npu::kNpu};
+
+ private:
+  void make_stream_future() {
+    const c10::StreamGuard guard(stream_);
+    future_ = make_future({stream_.device()});
+    future_->markCompleted(results_);
+  }
+
+  const std::weak_ptr<collectives::Communicator> communicator_;
+  const std::vector<at::Tensor> results_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+// The stream starts a transfer at the call, but stops for it only once somebody needs it to have ended.
+// Otherwise a receive would hold up the send behind it, which on a card has a stream of its own.
+class TransferWork final : public StreamWork {
+ public:
+  TransferWork(CommunicatorPtr communicator, Job job, c10::Stream stream,
+               collectives::Mailbox::Handle transfer)
+      : StreamWork(communicator, job, stream),
+        pending_(std::move(communicator)),
+        job_(std::move(job)),
+        transfer_(std::move(transfer)) {}
+
+  // The tensor's memory must not be reused before the transfer has ended.
+  ~TransferWork() override {
+    try {
+      TransferWork::ensure_end();
+    } catch (const std::exception& error) {
+      TORCH_WARN("A ", job_.name, " that nobody waited for may be incomplete: ", error.what());
+    }
+  }
+
+  bool isCompleted() override {
+    {
+      const std::lock_guard lock(mutex_);
+      if (pending_ && !pending_->mailbox().test(*transfer_)) return false;
+    }
+    ensure_end();
+    return end_.query();
+  }
+
+  int sourceRank() const override {
+    end_.synchronize();
+    return transfer_->peer();
+  }
+
+ private:
+  void ensure_end() override {
+    const std::lock_guard lock(mutex_);
+    if (!pending_) return;
+    launch_job(stream_, job_, [engine = std::move(pending_), routine = job_.routine, transfer = transfer_] {
+      engine->mailbox().wait(*transfer, routine.timeout);
+      routine.staging.store();
+    });
+    end_here(/*with_future=*/false);
+  }
+
+  CommunicatorPtr pending_;
+  const Job job_;
+  const collectives::Mailbox::Handle transfer_;
+};
+
+Rules npu_rules(const char* name, runtime::CollectiveRules runtime::Chip::* limits) {
+  TORCH_CHECK(npu::is_enabled(), name, " needs the npu device, which is not switched on");
+  return {name, npu::kNpu, npu::chip().*limits};
+}
+
+const npu::OnEnable register_npu_backends([] {
+  portable::register_backend("hccl", npu::kNpu, [](const auto& store, int rank, int size, auto timeout) {
+    return c10::make_intrusive<HcclBackend>(GroupSpec{store, rank, size, timeout}, HcclBackend::Options());
+  });
+  portable::register_backend("lccl", npu::kNpu, [](const auto& store, int rank, int size, auto timeout) {
+    return c10::make_intrusive<LcclBackend>(GroupSpec{store, rank, size, timeout});
+  });
+});
+
+}  // namespace
+
+c10::Stream NpuBackend::stream_for(const Job& job) {
+  const c10::Device device =
+      job.uses.empty() ? getBoundDeviceId().value_or(npu_guard().getDevice()) : job.uses[0].tensor.device();
+  auto known = streams_.find(device.index());
+  if (known == streams_.end())
+    known = streams_.emplace(device.index(), npu_guard().getNewStream(device, 0)).first;
+  const c10::Stream stream = known->second;
+  // The engine runs one collective at a time, even if the program moves to another device.
+  if (latest_stream_ && *latest_stream_ != stream) order_streams(*latest_stream_, stream);
+  latest_stream_ = stream;
+  order_streams(npu_guard().getStream(device), stream);
+  return stream;
+}
+
+WorkPtr NpuBackend::run(CommunicatorPtr communicator, Job job, bool blocking) {
+  const std::lock_guard lock(stream_mutex_);
+  const c10::Stream stream = stream_for(job);
+  auto work = c10::make_intrusive<StreamWork>(communicator, job, stream);
+  launch_job(stream, job,
+             [engine = std::move(communicator), routine = std::move(job.routine)] { routine.run(*engine); });
+  work->end_here(/*with_future=*/!blocking);
+  // PyTorch's C++ callers take a call that is not asynchronous as waited for.
+  if (blocking) work->synchronize();
+  return work;
+}
+
+WorkPtr NpuBackend::post(CommunicatorPtr communicator, Job job, collectives::Mailbox::Handle transfer) {
+  const std::lock_guard lock(stream_mutex_);
+  const c10::Stream stream = stream_for(job);
+  launch_job(stream, job, [communicator, transfer, staging = job.routine.staging, type = job.type] {
+    staging.load();
+    collectives::Mailbox& mailbox = communicator->mailbox();
+    type == c10d::OpType::SEND ? mailbox.send(transfer) : mailbox.receive(transfer);
+  });
+  return c10::make_intrusive<TransferWork>(std::move(communicator), std::move(job), stream,
+                                           std::move(transfer));
+}
+
+void NpuBackend::drain() {
+  c10::Event end(npu::kNpu);
+  if (const std::lock_guard lock(stream_mutex_); latest_stream_) end.record(*latest_stream_);
+  poll_until([&] { return end.query(); });
+}
+
+HcclBackend::HcclBackend(GroupSpec spec, const Options& options)
+    : NpuBackend(std::move(spec), npu_rules("hccl", &runtime::Chip::hccl),
+                 c10::make_intrusive<Options>(options)) {
+  static_cast<Options&>(*getBackendOptions()).is_high_priority_stream = false;
+  if (options.op_timeout.count() > 0) setTimeout(options.op_timeout);
+}
+
+std::string HcclBackend::communicator_name() {
+  const auto options = c10::static_intrusive_pointer_cast<Options>(getBackendOptions());
+  const auto chosen = options->hccl_config.find("group_name");
+  if (chosen == options->hccl_config.end()) return getGroupUid();
+  const auto* name = std::get_if<std::string>(&chosen->second);
+  TORCH_CHECK_TYPE(name != nullptr, "hccl_config[\"group_name\"] must be a string");
+  return *name;
+}
+
+LcclBackend::LcclBackend(GroupSpec spec)
+    : NpuBackend(std::move(spec), npu_rules("lccl", &runtime::Chip::lccl)) {}
+
+}  // namespace anypu::distributed

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+#include <variant>
+
+#include <c10/core/Stream.h>
+
+#include "distributed/engine_backend.h"
+
+namespace anypu::distributed {
+
+// `hccl` and `lccl`. All calls of a group run on a stream of its own, after the work that the caller's stream
+// had at the call. Waiting makes the caller's stream wait, not the host.
+class NpuBackend : public EngineBackend {
+ public:
+  bool supportsCoalescing() const override { return true; }
+
+ protected:
+  using EngineBackend::EngineBackend;
+
+ private:
+  WorkPtr run(CommunicatorPtr communicator, Job job, bool blocking) override;
+  WorkPtr post(CommunicatorPtr communicator, Job job, collectives::Mailbox::Handle transfer) override;
+  void drain() override;
+
+  // The group's stream on the job's device, made to wait for the caller's.
+  c10::Stream stream_for(const Job& job);
+
+  std::mutex stream_mutex_;
+  std::map<c10::DeviceIndex, c10::Stream> streams_;
+  std::optional<c10::Stream> latest_stream_;
+};
+
+class HcclBackend final : public NpuBackend {
+ public:
+  struct Options : c10d::Backend::Options {
+    Options() : c10d::Backend::Options("hccl") {}
+
+    // Replaces the group's timeout, unless it is zero.
+    std::chrono::milliseconds op_timeout{0};
+    bool is_high_priority_stream = false;
+    std::string group_id;
+    // Hints for a card, except for "group_name".
+    std::map<std::string, std::variant<int64_t, std::string>> hccl_config;
+  };
+
+  HcclBackend(GroupSpec spec, const Options& options);
+
+  // The name by which fused operators refer to the group.
+  std::string communicator_name();
+};
+
+class LcclBackend final : public NpuBackend {
+ public:
+  explicit LcclBackend(GroupSpec spec);
+};
+
+}  // namespace anypu::distributed
