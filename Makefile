@@ -6,7 +6,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: setup demo test lint format sanitize bench clean
+.PHONY: setup demo test conformance models lint format sanitize bench clean
 
 setup: .venv/ready
 	@if [ ! -f build/dev/build.ninja ] || [ -n "$(UNITY)" ]; then \
@@ -30,6 +30,14 @@ test: setup
 	cmake --build build/dev -j $(JOBS) --target cpp_tests
 	ctest --test-dir build/dev --output-on-failure --no-tests=error
 	pytest
+
+conformance: setup
+	cd tests/python && anypu run --chip generic python -m conformance.run
+
+# Real models from transformers, some of them downloaded.
+models: setup
+	pip install --quiet -r requirements-models.txt
+	pytest tests/models
 
 lint: setup
 	clang-format --dry-run --Werror $(CXX_FILES)

@@ -25,7 +25,7 @@ class Transformer(nn.Module):
         self.position = nn.Embedding(CONTEXT, width)
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                width, heads, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True
+                width, heads, 4 * width, 0.0, "relu", batch_first=True, norm_first=True
             )
             for _ in range(depth)
         )

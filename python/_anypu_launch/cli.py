@@ -45,7 +45,9 @@ def _make_parser() -> _Parser:
 
 def _given_options(arguments: argparse.Namespace) -> dict[str, str]:
     values = {option.name: getattr(arguments, option.name) for option in _options.OPTIONS}
-    return {name: ",".join(given) if name == "allow" else given[-1] for name, given in values.items() if given}
+    return {
+        name: ",".join(given) if name == "allow" else given[-1] for name, given in values.items() if given
+    }
 
 
 def _variables(options: dict[str, str]) -> dict[str, str]:

@@ -29,7 +29,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "npu_ranks(n, timeout=300): run the test in n processes joined by hccl")
+    config.addinivalue_line(
+        "markers", "npu_ranks(n, timeout=300): run the test in n processes joined by hccl"
+    )
 
 
 def _races() -> tuple[int, str]:

@@ -26,14 +26,20 @@ def run_test(item: pytest.Function, count: int, timeout: float = 300) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         shared = {"OMP_NUM_THREADS": str(threads_per_rank(count)), **os.environ}
         shared |= switch_on_variables({"devices": str(devices)})
-        shared |= {RANK_VARIABLE: str(folder / "store"), "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+        shared |= {
+            RANK_VARIABLE: str(folder / "store"),
+            "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
+        }
         # Overrides an --npu or a -n of the project's own options.
         command += [f"--npu={devices}", *(["-n0"] if item.config.pluginmanager.hasplugin("xdist") else [])]
         processes = []
         for rank in range(count):
             log = stack.enter_context((folder / str(rank)).open("w"))
             environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
+            process = subprocess.Popen(
+                command, env=environment, stdout=log, stderr=log, stdin=subprocess.DEVNULL
+            )
             stack.enter_context(process)
             stack.callback(process.kill)
             processes.append(process)

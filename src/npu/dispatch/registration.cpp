@@ -9,9 +9,9 @@
 namespace anypu::npu {
 namespace {
 
-// Composites that choose among the CPU's kernels by device type, so they have to see the aliases.
+// Composites that choose or refuse by device type, so they have to see the aliases.
 const std::set<std::string> kComposedOnTheCpu{"aten::convolution", "aten::_convolution",
-                                              "aten::convolution_backward"};
+                                              "aten::convolution_backward", "aten::mode"};
 
 class NamedKernel final : public c10::OperatorKernel {
  public:

@@ -46,7 +46,10 @@ def resize(mode, **how):
 LIMITS = [
     (lambda: F.gelu(t(2)), lambda: F.gelu(t(2), approximate="tanh")),
     (lambda: attend(t(1, 1, 2, 513)), lambda: attend(t(1, 1, 2, 512))),
-    (lambda: attend(t(2, 1, 3, 4), t(2, 1, 1, 3).bool()), lambda: attend(t(2, 1, 3, 4), t(2, 1, 3, 3).bool())),
+    (
+        lambda: attend(t(2, 1, 3, 4), t(2, 1, 1, 3).bool()),
+        lambda: attend(t(2, 1, 3, 4), t(2, 1, 3, 3).bool()),
+    ),
     (lambda: of_rank(7) @ of_rank(2), lambda: of_rank(6) @ of_rank(2)),
     (lambda: torch.kron(of_rank(5), t(1)), lambda: torch.kron(of_rank(4), t(1))),
     (lambda: of_rank(8).where(t(1).bool(), t(1)), lambda: of_rank(7).where(t(1).bool(), t(1))),
@@ -55,13 +58,19 @@ LIMITS = [
     (lambda: of_rank(6, dtype=torch.int16).copy_(t(1)), lambda: of_rank(5, dtype=torch.int16).copy_(t(1))),
     (lambda: t(1).tile(2, 2, 2, 2, 2), lambda: t(1).tile(1, 2, 2, 2, 2)),
     (lambda: t(2**11).repeat_interleave(2**11), lambda: t(2**11).repeat_interleave(2)),
-    (lambda: F.multilabel_margin_loss(t(50001, 2), long(50001, 2)), lambda: F.multilabel_margin_loss(t(2), long(2))),
+    (
+        lambda: F.multilabel_margin_loss(t(50001, 2), long(50001, 2)),
+        lambda: F.multilabel_margin_loss(t(2), long(2)),
+    ),
     (lambda: torch.fft.rfftn(double(4)), lambda: torch.fft.rfftn(t(4))),
     (lambda: double(2).logaddexp(double(2)), lambda: t(2).logaddexp(t(2))),
     (lambda: double(2).logaddexp2(double(2)), lambda: t(2).logaddexp2(t(2))),
     (lambda: F.soft_margin_loss(double(2), double(2)), lambda: F.soft_margin_loss(t(2), t(2))),
     (lambda: nn.LSTM(2, 3, proj_size=1).npu()(t(1, 1, 2)), lambda: nn.LSTM(2, 3).npu()(t(1, 1, 2))),
-    (lambda: F.kl_div(t(2), t(2), reduction="sum", log_target=True), lambda: F.kl_div(t(2), t(2), reduction="sum")),
+    (
+        lambda: F.kl_div(t(2), t(2), reduction="sum", log_target=True),
+        lambda: F.kl_div(t(2), t(2), reduction="sum"),
+    ),
     (
         lambda: F.binary_cross_entropy_with_logits(t(2), t(2, requires_grad=True)),
         lambda: F.binary_cross_entropy_with_logits(t(2, requires_grad=True), t(2)),
@@ -101,7 +110,9 @@ def test_a_documented_limit(row, calls):
 
 @pytest.mark.parametrize("call", [torch.lgamma, torch.linalg.cholesky, torch.mode, torch.poisson])
 def test_an_operator_that_the_card_would_run_on_the_cpu(call):
-    with pytest.raises(RuntimeError, match=r"run it on the CPU. At .*card_cases.py:\d+.* --allow cpu-fallback:"):
+    with pytest.raises(
+        RuntimeError, match=r"run it on the CPU. At .*card_cases.py:\d+.* --allow cpu-fallback:"
+    ):
         call(t(1, 1))
 
 
@@ -148,7 +159,9 @@ def test_a_dtype_that_the_card_lacks(dtype):
         torch.empty(2, dtype=dtype, device="npu")
 
 
-@pytest.mark.parametrize("make", [lambda: torch.eye(2).to_sparse().npu(), lambda: torch.eye(2).to_sparse_csr().npu()])
+@pytest.mark.parametrize(
+    "make", [lambda: torch.eye(2).to_sparse().npu(), lambda: torch.eye(2).to_sparse_csr().npu()]
+)
 def test_sparse_tensors_are_refused(make):
     with pytest.raises(NotImplementedError, match="sparse"):
         make()

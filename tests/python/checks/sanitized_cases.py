@@ -6,7 +6,9 @@ import re
 import pytest
 import torch
 from checks.corpus import PROGRAMS
-from conformance.test_random_programs import test_random_programs_match_the_cpu as test_random_programs_match_the_cpu
+from conformance.test_random_programs import (
+    test_random_programs_match_the_cpu as test_random_programs_match_the_cpu,
+)
 from support import blocked_stream
 from torch.utils.checkpoint import checkpoint
 
@@ -25,7 +27,9 @@ def test_the_race_is_found_and_its_twin_is_clean(name):
     with pytest.raises(RuntimeError, match="Stream race") as caught:
         program(fixed=False)
     assert re.search(expected, str(caught.value), re.DOTALL)
-    assert re.search(r"Earlier: .*corpus.py:\d+.*allocated at \S*corpus.py:\d+.*Fix: ", str(caught.value), re.DOTALL)
+    assert re.search(
+        r"Earlier: .*corpus.py:\d+.*allocated at \S*corpus.py:\d+.*Fix: ", str(caught.value), re.DOTALL
+    )
 
 
 def test_fresh_memory_is_poisoned():

@@ -11,7 +11,15 @@ from anypu._native import C
 @pytest.mark.parametrize("chip", ["Ascend910B3", "Ascend950"])
 def test_each_rule_on_the_chip(chip):
     cases = [sys.executable, "-m", "pytest", "--noconftest", "-q", Path(__file__).with_name("card_cases.py")]
-    options = ["--chip", chip, "--strict", "--allow", "CPU_fallback: digamma", "--allow", "cpu-fallback:logaddexp2"]
+    options = [
+        "--chip",
+        chip,
+        "--strict",
+        "--allow",
+        "CPU_fallback: digamma",
+        "--allow",
+        "cpu-fallback:logaddexp2",
+    ]
     assert " passed" in run(ANYPU, "run", *options, *cases, cwd=ROOT).stdout
 
 

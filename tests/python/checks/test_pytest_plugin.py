@@ -33,7 +33,9 @@ SUITE = """
 
 def test_it_fails_exactly_the_guilty_tests_and_shows_the_failing_rank(tmp_path):
     (tmp_path / "test_suite.py").write_text(textwrap.dedent(SUITE))
-    output = run(sys.executable, "-m", "pytest", "--npu=2", "--npu-sanitize", "-v", cwd=tmp_path, status=1).stdout
+    output = run(
+        sys.executable, "-m", "pytest", "--npu=2", "--npu-sanitize", "-v", cwd=tmp_path, status=1
+    ).stdout
     for line in [
         "test_swallows_a_race FAILED",
         "test_leaves_an_error_queued FAILED",

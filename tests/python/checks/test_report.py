@@ -21,7 +21,12 @@ PROGRAM = """\
 
 def findings_of(process):
     return {
-        (finding["rule"], finding["operator"], int(re.search(r":(\d+) in ", finding["line"])[1]), finding["count"])
+        (
+            finding["rule"],
+            finding["operator"],
+            int(re.search(r":(\d+) in ", finding["line"])[1]),
+            finding["count"],
+        )
         for finding in process["findings"]
     }
 
@@ -53,7 +58,12 @@ def test_one_file_holds_all_ranks_even_when_the_program_fails(tmp_path):
             ("race", "aten::sum.dim_IntList", 10, 1),
         }
         [series] = process["memory"]
-        assert 8 * 2**20 <= max(allocated for _, allocated, _ in series["samples"]) < process["capacity"] == 2**30
+        assert (
+            8 * 2**20
+            <= max(allocated for _, allocated, _ in series["samples"])
+            < process["capacity"]
+            == 2**30
+        )
 
 
 def test_a_page_keeps_hostile_text_as_text_and_survives_a_kill(tmp_path):

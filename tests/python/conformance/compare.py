@@ -37,7 +37,9 @@ def move(value, device, requires_grad=False):
         if id(leaf) not in tensors:
             storage = leaf.untyped_storage()
             if storage._cdata not in storages:
-                storages[storage._cdata] = torch.UntypedStorage(storage.nbytes(), device=device).copy_(storage)
+                storages[storage._cdata] = torch.UntypedStorage(storage.nbytes(), device=device).copy_(
+                    storage
+                )
             copy = torch.empty(0, dtype=leaf.dtype, device=device)
             copy.set_(storages[storage._cdata], leaf.storage_offset(), leaf.shape, leaf.stride())
             torch._C._set_conj(copy, leaf.is_conj())
@@ -58,21 +60,31 @@ def gradients(outputs, inputs):
     if not outputs or not inputs:
         return []
     weights = [
-        torch.linspace(0.5, 1, output.numel()).view(output.shape).to(output.device, output.dtype) for output in outputs
+        torch.linspace(0.5, 1, output.numel()).view(output.shape).to(output.device, output.dtype)
+        for output in outputs
     ]
     return list(torch.autograd.grad(outputs, inputs, weights, allow_unused=True))
 
 
-def assert_same(actual, expected, values=True, **tolerance):
+def assert_same(actual, expected, values=True, roundings=None):
+    """With `roundings`, values may differ by that many roundings of the tensor's largest, or of 1."""
     actual, expected = tree_leaves(actual), tree_leaves(expected)
     assert len(actual) == len(expected), f"{len(actual)} results instead of {len(expected)}"
     for mine, theirs in zip(actual, expected, strict=True):
         if not isinstance(theirs, torch.Tensor):
-            assert mine == theirs or (mine != mine and theirs != theirs) or not values, f"{mine} instead of {theirs}"
+            assert mine == theirs or (mine != mine and theirs != theirs) or not values, (
+                f"{mine} instead of {theirs}"
+            )
         elif values:
+            tolerance = {}
+            if roundings and theirs.is_floating_point() and theirs.numel():
+                scale = max(theirs.abs().max().item(), 1)
+                tolerance = {"rtol": 0, "atol": roundings * torch.finfo(theirs.dtype).eps * scale}
             assert_close(mine.detach().cpu(), theirs.detach().cpu(), equal_nan=True, **tolerance)
         else:
-            assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype), f"{mine.shape} {mine.dtype} is wrong"
+            assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype), (
+                f"{mine.shape} {mine.dtype} is wrong"
+            )
 
 
 def on_both(observe):
@@ -87,10 +99,3 @@ def on_both(observe):
         return observe("npu"), expected
     finally:
         torch.npu.synchronize()
-
-
-def loose_tolerance(dtype):
-    """For calls that PyTorch composes differently on accelerators, and that so round at other points."""
-    return {torch.bfloat16: {"rtol": 0.05, "atol": 0.25}, torch.float16: {"rtol": 0.01, "atol": 0.04}}.get(
-        dtype, {"rtol": 1e-4, "atol": 1e-4}
-    )

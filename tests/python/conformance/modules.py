@@ -4,10 +4,13 @@ import copy
 import functools
 
 import torch
-from conformance.compare import NotOnTheCpu, always_queued, assert_same, gradients, loose_tolerance, move, on_both
+from conformance.compare import NotOnTheCpu, always_queued, assert_same, gradients, move, on_both
 from torch.nn.utils.rnn import PackedSequence
 from torch.testing._internal.common_modules import module_db
-from torch.testing._internal.common_optimizers import _get_optim_inputs_including_global_cliquey_kwargs, optim_db
+from torch.testing._internal.common_optimizers import (
+    _get_optim_inputs_including_global_cliquey_kwargs,
+    optim_db,
+)
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.complex64]
 
@@ -17,7 +20,10 @@ def run_module(module, case, device):
     inputs = case.forward_input
     args, kwargs = move((inputs.args, inputs.kwargs), device, requires_grad=True)
     # A packed sequence's batch sizes, and so the tuple as a whole, move by their own rule.
-    args = [old.to(device) if isinstance(old, PackedSequence) else new for old, new in zip(inputs.args, args, strict=True)]
+    args = [
+        old.to(device) if isinstance(old, PackedSequence) else new
+        for old, new in zip(inputs.args, args, strict=True)
+    ]
     torch.manual_seed(0)
     result = module(*args, **kwargs)
     return result, gradients(result, (args, kwargs, list(module.parameters()))), list(module.buffers())
@@ -36,7 +42,13 @@ def check_module(info, dtype, most):
     compared = 0
     for round_, training in enumerate([True, True, False] if info.train_and_eval_differ else [True, True]):
         torch.manual_seed(round_)
-        samples = info.module_inputs_func(info, device="cpu", dtype=dtype, requires_grad=True, training=training)
+        try:
+            samples = info.module_inputs_func(
+                info, device="cpu", dtype=dtype, requires_grad=True, training=training
+            )
+        except RuntimeError:
+            assert dtype.is_complex, "only complex samples are known to be impossible on the CPU"
+            return 0
         for case in samples[:: max(1, len(samples) // most)]:
             if case.forward_input is None:
                 continue
@@ -46,8 +58,9 @@ def check_module(info, dtype, most):
                 with always_queued(round_ == 1):
                     actual, expected = on_both(functools.partial(run_module, module, case))
                 random = draws_numbers(module, case)
+                # The fused cells of an accelerator round at other points than the CPU's formulas.
                 recurrent = isinstance(module, torch.nn.RNNBase | torch.nn.RNNCellBase)
-                assert_same(actual, expected, values=not random, **(loose_tolerance(dtype) if recurrent else {}))
+                assert_same(actual, expected, values=not random, roundings=16 if recurrent else None)
                 if random:
                     assert_same(run_module(module, case, "npu"), actual)
                 compared += 1
@@ -61,7 +74,7 @@ def check_module(info, dtype, most):
 def run_optimizer(info, kwargs, start, device):
     weights = [weight.to(device, copy=True).requires_grad_() for weight in start]
     # The default differs by device, and foreach rounds differently.
-    defaults = {"foreach": False} if "foreach" in kwargs and kwargs["foreach"] is None else {}
+    defaults = {"foreach": False} if "foreach" in info.supported_impls and not kwargs.get("foreach") else {}
     optimizer = info.optim_cls(weights, **{**copy.deepcopy(kwargs), **defaults})
 
     def closure():

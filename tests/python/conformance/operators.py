@@ -9,7 +9,6 @@ from conformance.compare import (
     always_queued,
     assert_same,
     gradients,
-    loose_tolerance,
     move,
     on_both,
     tensors_in,
@@ -26,11 +25,12 @@ RANDOM = {
     *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal", "uniform"),
     *("rand_like", "randint", "randint_like", "randn", "randn_like", "pca_lowrank", "svd_lowrank"),
     *(f"nn.functional.{name}" for name in ("alpha_dropout", "dropout", "dropout2d", "dropout3d", "rrelu")),
-    *(f"nn.functional.{name}" for name in ("feature_alpha_dropout", "fractional_max_pool2d", "fractional_max_pool3d")),
+    *(
+        f"nn.functional.{name}"
+        for name in ("feature_alpha_dropout", "fractional_max_pool2d", "fractional_max_pool3d")
+    ),
     *(f"nn.functional.{name}" for name in ("multi_head_attention_forward", "scaled_dot_product_attention")),
 }
-# PyTorch composes these from other kernels when the device is not the CPU.
-COMPOSED_DIFFERENTLY = set()
 
 
 def draws_numbers(op, sample):
@@ -50,7 +50,9 @@ def functional(op, sample, device):
     args, kwargs = arguments(op, sample, device, requires_grad=True)
     result = op(*args, **kwargs)
     if op.name not in ("to", "cpu") and tensors_in(args) + [key for key in kwargs if key == "device"]:
-        assert all(tensor.device.type == device for tensor in tensors_in(result)), "a result is on another device"
+        assert all(tensor.device.type == device for tensor in tensors_in(result)), (
+            "a result is on another device"
+        )
     return result, gradients(sample.output_process_fn_grad(result), (args, kwargs)), tensors_in(args)
 
 
@@ -89,16 +91,15 @@ def variants(op, sample):
         yield "out=", into_out, sample
 
 
-def compare_call(op, form, sample, dtype):
+def compare_call(op, form, sample):
     def observe(device):
         if draws_numbers(op, sample):
             torch.manual_seed(0)
         return form(op, sample, device)
 
     actual, expected = on_both(observe)
-    exact = not draws_numbers(op, sample) and not op.has_nondeterministic_output
-    tolerance = loose_tolerance(dtype) if op.name in COMPOSED_DIFFERENTLY else {}
-    assert_same(actual, expected, values=exact, **tolerance)
+    exact = not draws_numbers(op, sample) and "empty" not in op.name
+    assert_same(actual, expected, values=exact)
     if draws_numbers(op, sample):
         assert_same(observe("npu"), actual)
 
@@ -116,7 +117,7 @@ def check_samples(op, dtype, most):
             for name, form, variant in variants(op, sample):
                 try:
                     with always_queued(round_ == 1 or index % 2 == 1):
-                        compare_call(op, form, variant, dtype)
+                        compare_call(op, form, variant)
                     compared += 1
                 except NotOnTheCpu:
                     pass
@@ -142,7 +143,9 @@ def check_errors(op, most):
         expected, actual = errors
         if expected is None or isinstance(expected, NotOnTheCpu):
             continue
-        assert actual is not None, f"no error for {case.sample_input.summary()}, where the CPU says: {expected}"
+        assert actual is not None, (
+            f"no error for {case.sample_input.summary()}, where the CPU says: {expected}"
+        )
         assert matches(case, actual), f"{actual!r} instead of {expected!r}"
         compared += 1
     return compared

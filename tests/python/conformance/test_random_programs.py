@@ -35,7 +35,9 @@ STEPS = st.tuples(st.sampled_from(KINDS), *[st.integers(0, 99)] * 3)
 
 
 def execute(program, device):
-    streams = [torch.npu.default_stream(), torch.npu.Stream(), torch.npu.Stream()] if device == "npu" else None
+    streams = (
+        [torch.npu.default_stream(), torch.npu.Stream(), torch.npu.Stream()] if device == "npu" else None
+    )
     live = [torch.arange(6, device=device).view(2, 3)]
     with contextlib.ExitStack() as selected:
         for kind, a, b, choice in program:

@@ -72,7 +72,7 @@ def test_hot_operators_need_no_extra_run_for_a_new_shape():
         x = torch.ones(2, length, 48, device="npu", requires_grad=True)
         table = torch.ones(9, 48, device="npu", requires_grad=True)
         hidden = F.layer_norm(x + F.embedding(x[..., 0].long(), table), (48,))
-        F.dropout(attend(F.silu(hidden @ table.T @ table))).sum().backward()
+        attend(F.dropout(F.silu(hidden @ table.T @ table))).square().sum().backward()
 
     step(11)
     with counted() as change, blocked_stream():
