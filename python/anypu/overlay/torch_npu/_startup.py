@@ -1,12 +1,14 @@
 """Tells PyTorch's Python half about the device."""
 
 import atexit
+import importlib
 import sys
 from types import ModuleType
 
 import torch
 
 from anypu._native import C
+from anypu.npu._hooks import when_imported
 from anypu.npu._patches import apply_patches
 
 # What anypu's interface corresponds to. No toolkit is installed.
@@ -23,6 +25,7 @@ def register(device_module: ModuleType) -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.version.cann = CANN_VERSION  # type: ignore[attr-defined]
     apply_patches()
+    when_imported("torch.distributed.tensor", lambda _: importlib.import_module("torch_npu._sharding"))
     atexit.register(_prepare_exit)
 
 

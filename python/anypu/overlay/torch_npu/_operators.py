@@ -1,0 +1,49 @@
+"""Makes each `torch.ops.npu.NAME` available as `torch_npu.NAME`, those that other libraries add included."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+# Its place among the arguments of npu_fusion_attention.
+_KEEP_PROB = 9
+
+
+def find(name: str) -> Any:
+    if not name.startswith("__") and torch._C._jit_get_schemas_for_operator(f"npu::{name}"):
+        return getattr(torch.ops.npu, name)
+    message = f"module 'torch_npu' has no attribute '{name}'"
+    if name.lstrip("_").startswith("npu_"):
+        message += ": anypu lacks this operator. docs/fused-operators.md shows how to supply one."
+    raise AttributeError(message)
+
+
+def _taking_state_as_out(operator: Any) -> Callable[..., Any]:
+    def step(*args: Any, out: Sequence[torch.Tensor] | None = None, **kwargs: Any) -> Any:
+        """One optimizer step, in place on `out=(var, m, v)`."""
+        if out is None:
+            return operator(*args, **kwargs)
+        var, m, v = out
+        return operator.out(*args, **kwargs, var=var, m=m, v=v)
+
+    step.__name__ = step.__qualname__ = operator.__name__
+    return step
+
+
+npu_apply_adam = _taking_state_as_out(torch.ops.npu.npu_apply_adam)
+npu_apply_adam_w = _taking_state_as_out(torch.ops.npu.npu_apply_adam_w)
+
+
+def _attend(*args: Any, **kwargs: Any) -> Any:
+    return torch.ops.npu.npu_fusion_attention(*args, **kwargs)
+
+
+def npu_fusion_attention(*args: Any, **kwargs: Any) -> Any:
+    """`torch.ops.npu.npu_fusion_attention`. With dropout it stays outside compiled graphs.
+
+    A graph would hold the returned seed as a constant, and the gradient could not repeat the dropout.
+    """
+    keep_prob = args[_KEEP_PROB] if len(args) > _KEEP_PROB else kwargs.get("keep_prob", 1)
+    if torch.compiler.is_dynamo_compiling() and keep_prob < 1:
+        return torch.compiler.disable(_attend)(*args, **kwargs)
+    return _attend(*args, **kwargs)

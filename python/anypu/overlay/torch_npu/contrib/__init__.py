@@ -1,0 +1,3 @@
+from . import function, module
+
+__all__ = ["function", "module"]

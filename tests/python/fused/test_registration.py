@@ -1,0 +1,171 @@
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torch_npu
+from fused.checking import on_npu
+from fused.samples import NAMES, SAMPLES, overload
+from support import blocked_stream
+
+each_sample = pytest.mark.parametrize(("name", "args", "kwargs"), SAMPLES, ids=NAMES)
+
+
+def ones(*shape, dtype=None, device="npu"):
+    return torch.ones(shape, dtype=dtype, device=device)
+
+
+def test_every_operator_has_a_sample():
+    defined = {name[5:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("npu::")}
+    assert defined - set(NAMES) == {"npu_apply_adam", "npu_apply_adam_w"}
+    assert all(hasattr(torch_npu, name.partition(".")[0]) for name in defined)
+
+
+@each_sample
+def test_opcheck(name, args, kwargs):
+    # opcheck's test of the autograd registration knows only PyTorch's own devices.
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    assert any(map(overload(name).has_kernel_for_dispatch_key, keys))
+    checks = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if name == "npu_fusion_attention":
+        # Its count of scores is 0 on the meta device, as the vendor's is.
+        checks = checks[:1]
+    elif name.endswith(".out"):
+        # PyTorch cannot trace a custom operator that returns its arguments.
+        checks = checks[:2]
+    torch.library.opcheck(overload(name), *on_npu((args, kwargs)), test_utils=checks)
+
+
+@each_sample
+def test_queued_under_autocast_and_on_meta(name, args, kwargs):
+    expected = tree_leaves(overload(name)(*on_npu(args), **on_npu(kwargs)))
+    given = on_npu((args, kwargs))
+    with blocked_stream(), torch.autocast("npu", torch.bfloat16):
+        actual = tree_leaves(overload(name)(*given[0], **given[1]))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+    for meta, real in zip(tree_leaves(overload(name)(*args, **kwargs)), actual, strict=True):
+        if isinstance(real, torch.Tensor):
+            assert (meta.shape, meta.stride(), meta.dtype) == (real.shape, real.stride(), real.dtype)
+
+
+@each_sample
+def test_cpu_tensors_are_refused(name, args, kwargs):
+    with pytest.raises(NotImplementedError, match="'CPU' backend"):
+        overload(name)(*args, **kwargs)
+
+
+@each_sample
+def test_any_wrong_shape_raises_or_is_harmless(name, args, kwargs):
+    """Each refusal must come from the operator's own checks, not from the middle of its work."""
+    count = sum(isinstance(value, torch.Tensor) for value in tree_leaves((args, kwargs)))
+    changes = [lambda x: x[1:], lambda x: x[..., 1:], lambda x: x[:0], lambda x: x[0], lambda x: x[None]]
+    for index in range(count):
+        for change in changes:
+            steps = iter([change if at == index else torch.detach for at in range(count)])
+            given = tree_map_only(torch.Tensor, lambda x, steps=steps: next(steps)(x), on_npu((args, kwargs)))
+            try:
+                overload(name)(*given[0], **given[1])
+                torch.npu.synchronize()
+            except IndexError as error:
+                assert "imension" in str(error)
+            except RuntimeError as error:
+                assert "ERR01" in str(error)
+
+
+def attention(layout="BSND", heads=2, **options):
+    x = ones(4, 2, 8) if layout == "TND" else ones(1, 4, 2, 8)
+    return torch_npu.npu_fusion_attention(x, x, x, heads, layout, **options)
+
+
+def grouped(**options):
+    return torch_npu.npu_grouped_matmul([ones(4, 3)], [ones(2, 3, 5)], **{"split_item": 2} | options)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: torch_npu.npu_rms_norm(ones(2, 8), ones(4)), "must be the end"),
+        (lambda: torch_npu.npu_rms_norm(ones(2, 8), ones(8, device="cpu")), "same device"),
+        (lambda: torch_npu.npu_rms_norm(ones(2, 8), ones(8, device="npu:1")), "same device"),
+        (lambda: torch_npu.npu_swiglu(ones(2, 7)), "must be even"),
+        (lambda: torch_npu.npu_swiglu(ones(2, 8, dtype=torch.int32)), "must be float16"),
+        (lambda: torch_npu.npu_rotary_mul(ones(2, 8), ones(4), ones(4)), "full width"),
+        (lambda: torch_npu.npu_rotary_mul(ones(2, 8), ones(8), ones(8), "Half"), "rotary_mode"),
+        (lambda: torch_npu.npu_sign_bits_pack(ones(8, dtype=torch.bfloat16), 1), "float16 or float32"),
+        (lambda: torch_npu.npu_sign_bits_pack(ones(8), 0), "must be positive"),
+        (lambda: torch_npu.npu_dynamic_mx_quant(ones(8), block_size=16), "multiple of 32"),
+        (lambda: torch_npu.npu_dtype_cast(ones(8), torch_npu.hifloat8), "no PyTorch dtype"),
+        (lambda: grouped(group_list=ones(2, dtype=torch.long)), "group_type must be"),
+        (lambda: grouped(group_list=[1, 2, 4], group_type=0), "3 groups but 2 weights"),
+        (lambda: grouped(group_list=[1, 4], scale=[ones(2, 5)]), "quantized"),
+        (lambda: attention("NBSD"), "input_layout"),
+        (lambda: attention(heads=4), "query must have the shape"),
+        (lambda: attention(keep_prob=0), "keep_prob"),
+        (lambda: attention(sparse_mode=7), "sparse_mode"),
+        (lambda: attention(atten_mask=ones(4, 4)), "bool or uint8"),
+        (lambda: attention(atten_mask=ones(1, 1, 1, 4).bool()), "does not fit"),
+        (lambda: attention(atten_mask=ones(4, 4).bool(), sparse_mode=3), "2048"),
+        (lambda: attention(atten_mask=ones(4, 4).bool(), sparse_mode=5), "needs a prefix"),
+        (lambda: attention("TND"), "actual_seq_qlen"),
+        (lambda: attention("TND", actual_seq_qlen=[2, 5], actual_seq_kvlen=[2, 4]), "running totals"),
+    ],
+)
+def test_bad_arguments_raise_at_the_call(call, message):
+    with pytest.raises(RuntimeError, match=f"(?s){message}.*ERR01"):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("call", "values", "message"),
+    [
+        (lambda x: torch_npu.npu_cross_entropy_loss(ones(2, 3), x), [0, 3], "target 3 is out of range"),
+        (lambda x: torch_npu.npu_moe_token_unpermute(ones(2, 3), x), [0, 2], "holds 2"),
+        (lambda x: torch_npu.npu_moe_token_unpermute(ones(2, 3), x), [-1, 0], "holds -1"),
+        (lambda x: grouped(group_list=x, group_type=0), [3, 2], "running totals"),
+        (lambda x: grouped(group_list=x, group_type=0, group_list_type=1), [3, 2], "does not divide 4"),
+    ],
+)
+def test_bad_values_raise_at_the_next_synchronization(call, values, message):
+    call(torch.tensor(values, device="npu"))
+    with pytest.raises(RuntimeError, match=message):
+        torch.npu.synchronize()
+
+
+def test_missing_gradients_raise():
+    x = ones(4, 8).requires_grad_()
+    (grad,) = torch.autograd.grad(torch_npu.npu_swiglu(x).sum(), x, create_graph=True)
+    (product,) = torch_npu.npu_grouped_matmul([x], [ones(8, 2)], group_type=-1)
+    for result in (grad, product):
+        with pytest.raises(RuntimeError, match="not implemented"):
+            result.sum().backward()
+
+
+def test_a_missing_operator_is_absent_until_supplied():
+    with pytest.raises(AttributeError, match="anypu lacks"):
+        torch_npu.npu_mish  # noqa: B018
+    with torch.library._scoped_library("npu", "FRAGMENT") as library:
+        library.define("npu_mish(Tensor self) -> Tensor")
+        library.impl("npu_mish", torch.nn.functional.mish, "CompositeImplicitAutograd")
+        assert torch_npu.npu_mish(ones(3)).equal(torch.nn.functional.mish(ones(3)))
+
+
+def test_compiles_into_one_graph():
+    def layer(x, gamma):
+        return torch_npu.npu_swiglu(torch_npu.npu_rms_norm(x, gamma)[0])
+
+    inputs = torch.randn(4, 8, device="npu"), ones(8)
+    assert torch.compile(layer, backend="aot_eager", fullgraph=True)(*inputs).equal(layer(*inputs))
+
+
+def test_compiled_attention_never_drops_other_entries_in_backward():
+    def layer(x, keep):
+        return torch_npu.npu_fusion_attention(x, x, x, 2, "BSND", keep_prob=keep)[0].square().sum()
+
+    x = torch.randn(1, 6, 2, 4, device="npu", requires_grad=True)
+    for keep in (1.0, 0.5):
+        grads = []
+        for function in (layer, torch.compile(layer, backend="aot_eager")):
+            torch.manual_seed(1)
+            grads += torch.autograd.grad(function(x, keep), x)
+        torch.testing.assert_close(*grads)
