@@ -4,12 +4,7 @@ import copy
 
 import pytest
 import torch
-
-import anypu.npu
-
-anypu.npu.enable()
-
-import transformers  # noqa: E402
+import transformers
 
 SIZES = {
     "vocab_size": 128,

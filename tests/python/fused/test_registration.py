@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 import torch_npu
 from fused.checking import on_npu
@@ -169,3 +170,18 @@ def test_compiled_attention_never_drops_other_entries_in_backward():
             torch.manual_seed(1)
             grads += torch.autograd.grad(function(x, keep), x)
         torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_gives_the_same_gradients(reentrant):
+    def layer(x, table):
+        x = torch_npu.npu_rotary_mul(torch_npu.npu_rms_norm(x, table)[0], table, table)
+        return torch_npu.npu_swiglu(torch_npu.npu_fusion_attention(x, x, x, 2, "BSND", keep_prob=0.5)[0])
+
+    grads = []
+    for function in (layer, lambda *inputs: checkpoint(layer, *inputs, use_reentrant=reentrant)):
+        torch.manual_seed(1)
+        inputs = [torch.randn(shape, device="npu", requires_grad=True) for shape in ((1, 6, 2, 4), (4,))]
+        function(*inputs).sum().backward()
+        grads.append([x.grad for x in inputs])
+    torch.testing.assert_close(*grads)
