@@ -70,7 +70,7 @@ def test_layouts_and_grouped_heads(dtype, layout, key_heads):
 @pytest.mark.parametrize("seed", range(6))
 def test_dense_sparse_modes(mode, seed):
     draw = random.Random(seed * 7 + mode)
-    queries, keys = (draw.choice([1, 5, 128, 129, 300]) for _ in range(2))
+    queries, keys = (draw.choice([1, 5, 64, 129, 300, 520]) for _ in range(2))
     before, after = draw.choice([0, 3, 140, 2**31 - 1, -2]), draw.choice([0, 7, 200, -3])
     prefix = [draw.randint(0, keys) for _ in range(2)]
     hidden = torch.stack([hidden_by(mode, queries, keys, before, after, size) for size in prefix])[:, None]

@@ -24,6 +24,11 @@ constexpr int64_t kTileRows = 128;
 // Short sequences share a tile between heads, up to this many scores.
 constexpr int64_t kTileScores = 1 << 16;
 
+// Low tiles skip more of a causal mask, and high ones multiply faster.
+int64_t tile_rows(const Sequence& sequence) {
+  return std::min(sequence.queries, sequence.keys <= 4 * kTileRows ? kTileRows / 2 : kTileRows);
+}
+
 // Some heads of one sequence. Jobs and tiles depend on shapes alone, so both directions drop the same
 // entries.
 struct Job {
@@ -82,7 +87,7 @@ struct Attention {
         lower(upper.logical_not()) {
     if (sink.defined()) sink = as_float(sink).reshape({-1, 1, 1}) * log2e;
     for (const Sequence& sequence : sequences_of(call, shapes)) {
-      const int64_t scores = std::max<int64_t>(1, std::min(kTileRows, sequence.queries) * sequence.keys);
+      const int64_t scores = std::max<int64_t>(1, tile_rows(sequence) * sequence.keys);
       const int64_t heads = std::max<int64_t>(1, kTileScores / scores);
       for (int64_t first = 0; first < shapes.heads; first += heads) {
         jobs.push_back({sequence, first, std::min(heads, shapes.heads - first)});
@@ -134,8 +139,8 @@ class Scores {
   std::vector<Tile> tiles() const {
     const Sequence& sequence = job.sequence;
     std::vector<Tile> tiles;
-    for (int64_t row = 0; row < sequence.queries; row += kTileRows) {
-      const int64_t rows = std::min(kTileRows, sequence.queries - row);
+    for (int64_t row = 0; row < sequence.queries; row += tile_rows(sequence)) {
+      const int64_t rows = std::min(tile_rows(sequence), sequence.queries - row);
       const int64_t begin = std::max<int64_t>(0, row + sequence.lowest);
       const int64_t end = std::min(sequence.keys, std::max(row + rows + sequence.highest, sequence.prefix));
       if (begin < end) tiles.push_back({row, rows, begin, end - begin});
@@ -145,7 +150,7 @@ class Scores {
 
   // Room for any tile.
   Tensor new_buffer() const {
-    return query.new_empty({job.heads * std::min(kTileRows, job.sequence.queries) * job.sequence.keys});
+    return query.new_empty({job.heads * tile_rows(job.sequence) * job.sequence.keys});
   }
 
   // rows @ keys^T, in the buffer.
