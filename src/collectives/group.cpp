@@ -131,13 +131,14 @@ void Group::count_processors() {
     CPU_OR(&usable, &usable, &layout_.rank(peer).cpus);
     ++ranks;
   }
-  crowded_.store(mirror_ || ranks > CPU_COUNT(&usable), std::memory_order_relaxed);
+  crowded_.store(mirror_ || ranks * options_.threads_per_rank > CPU_COUNT(&usable),
+                 std::memory_order_relaxed);
 }
 
 bool Group::spin(const std::function<bool()>& ready) {
   const bool crowded = crowded_.load(std::memory_order_relaxed);
   const auto start = std::chrono::steady_clock::now();
-  for (auto spent = start - start; spent < kSpinTime; spent = std::chrono::steady_clock::now() - start) {
+  for (std::chrono::nanoseconds spent{0}; spent < kSpinTime; spent = std::chrono::steady_clock::now() - start) {
     if (crowded || spent > kBusyTime) {
       sched_yield();
       if (ready()) return true;

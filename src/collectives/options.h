@@ -44,6 +44,8 @@ struct GroupOptions {
   std::function<std::unique_ptr<Network>()> connect_network;
   // The most that a rank publishes in one step, and the size of each point-to-point ring.
   size_t buffer_bytes = size_t{256} << 10;
+  // How many threads of each rank are busy while one waits. Decides whether waiting may keep a processor.
+  int threads_per_rank = 1;
 
   // "rank 3", or "ranks 1, 2 and 5".
   std::string name_ranks(std::span<const int> ranks) const;

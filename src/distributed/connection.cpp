@@ -1,5 +1,7 @@
 #include "distributed/connection.h"
 
+#include <unistd.h>
+
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "distributed/gloo_network.h"
@@ -23,16 +25,22 @@ class TorchStore final : public collectives::Store {
 
 }  // namespace
 
-std::shared_ptr<collectives::Communicator> connect(const GroupSpec& spec) {
+std::shared_ptr<collectives::Communicator> connect(const GroupSpec& spec, int threads_per_rank) {
   // A launcher's store outlives a group, and the next group may get the same name.
   const int64_t generation = spec.store->add(c10::str("anypu/generation/", spec.rank), 1);
   const auto prefixed = c10::make_intrusive<c10d::PrefixStore>(c10::str("anypu/", generation), spec.store);
   TorchStore store(*prefixed);
   // The group calls this once, before its constructor returns.
   const auto connect_network = [&] { return connect_gloo(prefixed, spec.rank, spec.size, spec.timeout); };
-  return std::make_shared<collectives::Communicator>(
-      store,
-      collectives::GroupOptions{spec.rank, spec.size, spec.timeout, spec.global_ranks, connect_network});
+  const collectives::GroupOptions options{.rank = spec.rank,
+                                          .size = spec.size,
+                                          .timeout = spec.timeout,
+                                          .global_ranks = spec.global_ranks,
+                                          .connect_network = connect_network,
+                                          .threads_per_rank = threads_per_rank};
+  return {new collectives::Communicator(store, options), [owner = getpid()](auto* communicator) {
+            if (getpid() == owner) delete communicator;
+          }};
 }
 
 }  // namespace anypu::distributed

@@ -18,6 +18,7 @@ struct GroupSpec {
 };
 
 // Joins the other ranks through the store, and through Gloo if some are on other hosts. Blocks.
-std::shared_ptr<collectives::Communicator> connect(const GroupSpec& spec);
+// In a forked child the result is never destroyed: that would take the parent out of the group.
+std::shared_ptr<collectives::Communicator> connect(const GroupSpec& spec, int threads_per_rank);
 
 }  // namespace anypu::distributed

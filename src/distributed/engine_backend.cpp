@@ -65,10 +65,13 @@ EngineBackend::EngineBackend(GroupSpec spec, Rules rules, c10::intrusive_ptr<Opt
 void EngineBackend::setTimeout(std::chrono::milliseconds timeout) { timeout_ = options_->timeout = timeout; }
 
 CommunicatorPtr EngineBackend::healthy_communicator() {
+  TORCH_CHECK(getpid() == owner_, rules_.backend(), ": a forked child cannot use its parent's group");
+  // On a device, the program and its current stream run beside the group's stream.
+  const int threads_per_rank = rules_.device_type() == c10::kCPU ? 1 : 3;
   const std::lock_guard lock(mutex_);
   try {
     if (is_shut_down_) throw collectives::GroupError("the group has been destroyed");
-    if (!communicator_) communicator_ = connect(spec_);
+    if (!communicator_) communicator_ = connect(spec_, threads_per_rank);
     communicator_->group().throw_if_failed();
   } catch (const collectives::GroupError& error) {
     rules_.raise(error);
@@ -83,6 +86,7 @@ c10d::ErrorType EngineBackend::getError() {
 }
 
 void EngineBackend::abort() {
+  if (getpid() != owner_) return;
   const std::lock_guard lock(mutex_);
   if (!communicator_) return;
   collectives::Group& group = communicator_->group();
@@ -98,6 +102,7 @@ void EngineBackend::shutdown() {
 }
 
 void EngineBackend::reconnect() {
+  if (getpid() != owner_) return;
   drain();
   CommunicatorPtr old;
   const std::lock_guard lock(mutex_);

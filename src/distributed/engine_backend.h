@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "distributed/connection.h"
@@ -85,7 +87,8 @@ class EngineBackend : public c10d::Backend {
   WorkPtr collect(WorkPtr work);
   WorkPtr transfer(Job job, Tensors& tensors, std::optional<int> peer, int tag);
 
-  GroupSpec spec_;
+  const GroupSpec spec_;
+  const pid_t owner_ = getpid();
   c10::intrusive_ptr<Options> options_;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<uint64_t> submitted_ = 0;

@@ -1,6 +1,9 @@
 """`shm` as a replacement for Gloo."""
 
+import gc
 import importlib.metadata
+import os
+import signal
 import time
 from datetime import timedelta
 
@@ -55,6 +58,27 @@ def test_a_waiting_rank_sleeps(rank, size):
     time.sleep(1 if rank == 0 else 0)
     dist.barrier()
     assert time.process_time() - before < 0.1
+
+
+@on_every_rank
+def test_a_forked_child_can_neither_use_nor_end_the_group(rank, size):
+    group = dist.new_group()
+    dist.barrier(group, async_op=True).wait()
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(30)
+        try:
+            with pytest.raises(RuntimeError, match="forked child"):
+                dist.barrier(group)
+            dist.destroy_process_group(group)
+            del group
+            gc.collect()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    time.sleep(0.3 if rank == 0 else 0)
+    dist.barrier(group)
 
 
 @on_every_rank
