@@ -138,7 +138,8 @@ void Group::count_processors() {
 bool Group::spin(const std::function<bool()>& ready) {
   const bool crowded = crowded_.load(std::memory_order_relaxed);
   const auto start = std::chrono::steady_clock::now();
-  for (std::chrono::nanoseconds spent{0}; spent < kSpinTime; spent = std::chrono::steady_clock::now() - start) {
+  for (std::chrono::nanoseconds spent{0}; spent < kSpinTime;
+       spent = std::chrono::steady_clock::now() - start) {
     if (crowded || spent > kBusyTime) {
       sched_yield();
       if (ready()) return true;

@@ -1,5 +1,6 @@
 """Faults of real processes. No test here may end in a hang, and each error must name its cause."""
 
+import contextlib
 import ctypes
 import os
 import re
@@ -68,6 +69,8 @@ def in_another_order(odd, group):
     tensor = ones()
     for call in [dist.all_reduce, lambda t, group: dist.broadcast(t, 0, group)][:: -1 if odd else 1]:
         call(tensor, group=group)
+        # On npu, this rank then meets the failure at its next call, and the others when they synchronize.
+        time.sleep(0.2 * odd)
 
 
 DISAGREEMENTS = {
@@ -96,7 +99,11 @@ DISAGREEMENTS = {
 def disagree(description):
     group = dist.new_group()
     dist.barrier(group)
-    return time.monotonic(), failure_of(DISAGREEMENTS[description], dist.get_rank() == 1, group)
+    called, outcome = time.monotonic(), failure_of(DISAGREEMENTS[description], dist.get_rank() == 1, group)
+    # A failure that a call has raised is still due at the next synchronization.
+    with contextlib.suppress(RuntimeError):
+        synchronize()
+    return called, outcome
 
 
 def test_ranks_that_disagree(job):
