@@ -18,6 +18,7 @@ class Side(NamedTuple):
     device: str
     # Options for `anypu run`, or None for plain Python.
     options: tuple[str, ...] | None = None
+    graphed: bool = False
 
 
 class Result(NamedTuple):
@@ -45,7 +46,7 @@ def compare(workload: str, sides: list[Side], turns: int = 11) -> list[Result]:
         processes = []
         for side in sides:
             launcher = [] if side.options is None else ["-m", "_anypu_launch", "run", *side.options]
-            command = [sys.executable, *launcher, __file__, workload, side.device]
+            command = [sys.executable, *launcher, __file__, workload, side.device, "graphed" * side.graphed]
             pipe = subprocess.PIPE
             processes.append(
                 stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
@@ -57,12 +58,17 @@ def compare(workload: str, sides: list[Side], turns: int = 11) -> list[Result]:
         ]
 
 
-def serve(workload: str, device: str) -> None:
+def serve(workload: str, device: str, graphed: str) -> None:
     import torch
     from workloads import WORKLOADS
 
     torch.manual_seed(0)
     step = WORKLOADS[workload](device)
+    if graphed:
+        module = torch.get_device_module(device)
+        with module.graph(graph := module.NPUGraph()):
+            step()
+        step = graph.replay
 
     def time_steps(count: int) -> float:
         start = time.perf_counter()

@@ -20,7 +20,8 @@ anypu_precompile(_C <torch/csrc/utils/pybind.h> <torch/csrc/Exceptions.h>)
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _C DESTINATION anypu)
 
-Python_add_library(_options MODULE WITH_SOABI runtime/settings.cpp runtime/chip.cpp runtime/text.cpp)
+Python_add_library(_options MODULE WITH_SOABI runtime/settings.cpp runtime/chip.cpp runtime/text.cpp
+                   runtime/allocator_options.cpp)
 anypu_add_sources(_options launcher)
 target_link_libraries(_options PRIVATE anypu_pybind11)
 install(TARGETS _options DESTINATION _anypu_launch)

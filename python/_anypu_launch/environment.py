@@ -1,6 +1,7 @@
 """The variables that switch the `npu` device on in a process and in its children."""
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,6 +20,9 @@ def switch_on_variables(options: Mapping[str, str], prefix: str = "") -> dict[st
     if report := variables.get("ANYPU_REPORT", os.environ.get("ANYPU_REPORT", "").strip()):
         variables["ANYPU_REPORT"] = os.path.abspath(report)
     variables["PYTHONPATH"] = _with_first("PYTHONPATH", OVERLAY)
+    variables["PATH"] = _with_first("PATH", OVERLAY / "bin")
+    variables["_ANYPU_PYTHON"] = sys.executable
+    variables["ASCEND_HOME_PATH"] = os.environ.get("ASCEND_HOME_PATH") or str(OVERLAY / "toolkit")
     variables["CUDA_VISIBLE_DEVICES"] = ""
     return variables
 

@@ -21,17 +21,19 @@ py::dict pools_dict(const runtime::PoolStats& pools) {
 
 py::dict device_memory_stats(int device) {
   const runtime::MemoryStats stats = npu::runtime_device(device).allocator().stats();
-  // A block is oversize only above a split limit, and there is none.
+  const size_t split_limit = npu::runtime_device(device).allocator().options().max_split_size;
   return py::dict("num_alloc_retries"_a = stats.num_alloc_retries, "num_ooms"_a = stats.num_ooms,
-                  "max_split_size"_a = -1, "allocation"_a = pools_dict(stats.allocation),
-                  "segment"_a = pools_dict(stats.segment), "active"_a = pools_dict(stats.active),
+                  "max_split_size"_a = static_cast<int64_t>(split_limit),
+                  "allocation"_a = pools_dict(stats.allocation), "segment"_a = pools_dict(stats.segment),
+                  "active"_a = pools_dict(stats.active),
                   "inactive_split"_a = pools_dict(stats.inactive_split),
                   "allocated_bytes"_a = pools_dict(stats.allocated_bytes),
                   "reserved_bytes"_a = pools_dict(stats.reserved_bytes),
                   "active_bytes"_a = pools_dict(stats.active_bytes),
                   "inactive_split_bytes"_a = pools_dict(stats.inactive_split_bytes),
                   "requested_bytes"_a = pools_dict(stats.requested_bytes),
-                  "oversize_allocations"_a = stat_dict({}), "oversize_segments"_a = stat_dict({}));
+                  "oversize_allocations"_a = stat_dict(stats.oversize_allocations),
+                  "oversize_segments"_a = stat_dict(stats.oversize_segments));
 }
 
 runtime::PinnedAllocator& pinned_pool() { return runtime::Runtime::get().pinned_allocator(); }

@@ -17,6 +17,10 @@ PYBIND11_MODULE(_options, module) {
       .def_property_readonly("variable", &runtime::Option::variable_name);
   module.attr("OPTIONS") = std::vector(runtime::options().begin(), runtime::options().end());
   module.attr("MAX_DEVICES") = runtime::kMaxDevices;
+  module.def("describe_devices", [] {
+    const runtime::Settings settings = runtime::read_settings();
+    return std::tuple(settings.devices, settings.chip->name, settings.capacity());
+  });
   module.def("count_devices", [](const runtime::OptionValues& given, std::string_view prefix) {
     return runtime::read_settings(given, prefix).devices;
   });

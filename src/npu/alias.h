@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -47,6 +48,8 @@ class KernelScope {
  private:
   c10::AutogradState autograd_;
   c10::impl::LocalDispatchKeySet keys_;
+  // A profiler should see the launch, not the operators inside the kernel.
+  std::optional<at::DisableRecordFunctionGuard> unrecorded_;
 };
 
 }  // namespace anypu::npu

@@ -8,20 +8,34 @@
 #include "npu/device.h"
 #include "npu/enable.h"
 #include "npu/launch.h"
+#include "runtime/capture.h"
 #include "runtime/error.h"
 
 namespace anypu::npu {
 namespace {
 
+constinit thread_local DevicePool thread_pool;
+
+void tell_profiler(void* address, int64_t change, const runtime::Stream& stream) {
+  if (!c10::memoryProfilingEnabled()) return;
+  const runtime::MemoryStats stats = runtime_device(stream.device()).allocator().stats();
+  c10::reportMemoryUsageToProfiler(address, change, stats.allocated_bytes[0].current,
+                                   stats.reserved_bytes[0].current, npu_device(stream.device()));
+}
+
 void free_block(void* context) {
   // A forked child has neither the memory nor, perhaps, an unlocked allocator.
   if (context == nullptr || runtime::Runtime::in_bad_fork()) return;
   auto* block = static_cast<runtime::Block*>(context);
+  const auto [address, size, stream] = std::tuple(block->address, block->size, block->stream);
   block->owner->free(block);
+  tell_profiler(address, -static_cast<int64_t>(size), *stream);
 }
 
-// Null for empty storages and for memory that came from elsewhere.
-runtime::Block* block_of(const c10::DataPtr& data) { return data.cast_context<runtime::Block>(free_block); }
+runtime::PoolId pool_for(const runtime::Stream& stream) {
+  if (const runtime::Capture* capture = stream.capture()) return capture->pool();
+  return thread_pool.first == stream.device() ? thread_pool.second : runtime::PoolId();
+}
 
 void copy_stats(const runtime::PoolStats& from, c10::CachingAllocator::StatArray& to) {
   for (size_t pool = 0; pool < from.size(); ++pool) copy_stat(from[pool], to[pool]);
@@ -66,7 +80,7 @@ class NpuAllocator final : public c10::DeviceAllocator {
     to.num_ooms = from.num_ooms;
     to.num_device_alloc = from.segment[0].allocated;
     to.num_device_free = from.segment[0].freed;
-    to.max_split_size = -1;
+    to.max_split_size = static_cast<int64_t>(of(index).options().max_split_size);
     return to;
   }
   void resetAccumulatedStats(c10::DeviceIndex index) override { of(index).reset_accumulated_stats(); }
@@ -92,7 +106,9 @@ c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes, bool blank
   const c10::Device device = npu_device(stream.device());
   if (bytes == 0) return {nullptr, nullptr, free_block, device};
   try {
-    runtime::Block* block = runtime_device(stream.device()).allocator().allocate(bytes, stream);
+    runtime::Block* block =
+        runtime_device(stream.device()).allocator().allocate(bytes, stream, pool_for(stream));
+    tell_profiler(block->address, static_cast<int64_t>(block->size), stream);
     c10::DataPtr data{block->address, block, free_block, device};
     if (runtime::Sanitizer* sanitizer = stream.sanitizer()) {
       sanitizer->allocated({block->address, bytes}, {&stream, block->small}, current_source_line().text,
@@ -103,6 +119,10 @@ c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes, bool blank
     C10_THROW_ERROR(OutOfMemoryError, error.what());
   }
 }
+
+runtime::Block* block_of(const c10::DataPtr& data) { return data.cast_context<runtime::Block>(free_block); }
+
+DevicePool exchange_thread_pool(DevicePool pool) { return std::exchange(thread_pool, pool); }
 
 void resize_storage(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");

@@ -3,6 +3,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/StorageImpl.h>
 
+#include "runtime/block_pool.h"
 #include "runtime/memory_stats.h"
 #include "runtime/stream.h"
 
@@ -16,6 +17,13 @@ c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes, bool blank
 
 // Gives the storage new memory of that size and queues a copy of the bytes that fit.
 void resize_storage(const c10::Storage& storage, size_t bytes);
+
+// Null for empty storages and for memory that came from elsewhere.
+runtime::Block* block_of(const c10::DataPtr& data);
+
+// Sends this thread's allocations on one device to a private pool, and returns the choice before.
+using DevicePool = std::pair<int, runtime::PoolId>;
+DevicePool exchange_thread_pool(DevicePool pool);
 
 // Undoes record_stream. Does nothing unless the memory was allocated on the current stream.
 void erase_stream(const c10::DataPtr& data, c10::Stream stream);

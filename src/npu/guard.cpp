@@ -60,10 +60,13 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void* getStreamNativeHandle(c10::Stream stream) const override {
     return const_cast<runtime::Stream*>(&runtime_stream(stream));
   }
+  bool isStreamCapturing(const c10::Stream& stream) const override {
+    return runtime::Runtime::started() && runtime_stream(stream).capture() != nullptr;
+  }
 #endif
   bool queryStream(const c10::Stream& stream) const override { return runtime_stream(stream).query(); }
   void synchronizeStream(const c10::Stream& stream) const override {
-    note_finding(runtime::Rule::kHostSync, "Stream.synchronize", "");
+    note_host_sync("Stream.synchronize");
     runtime_stream(stream).synchronize();
     issue_kernel_warnings();
   }

@@ -3,39 +3,57 @@
 #include "npu/checks/findings.h"
 #include "npu/checks/source_line.h"
 #include "npu/kernel_warnings.h"
+#include "npu/tools/graph.h"
+#include "npu/tools/profiler.h"
 
 namespace anypu::npu {
 namespace {
 
-void look_for_races(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,
-                    bool collective) {
-  runtime::Sanitizer* sanitizer = stream.sanitizer();
-  if (sanitizer == nullptr) return;
+void announce(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,
+              bool collective) {
+  if (stream.sanitizer() == nullptr) return;
   std::vector<runtime::Use> uses;
   uses.reserve(accesses.size());
   for (const Access& access : accesses) uses.push_back(access.as_use());
-  sanitizer->launching(
-      {.operation = name, .site = current_source_line().text, .stream = &stream, .collective = collective},
-      uses);
+  look_for_races(stream, name, uses, collective);
 }
 
 }  // namespace
 
 void launch_task(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,
                  std::unique_ptr<runtime::Task> task, WorkSize size) {
-  look_for_races(stream, name, accesses, task->may_block);
   task->name = name;
+  if (Recording* recording = Recording::of(stream)) return recording->add(std::move(task), accesses);
+  announce(stream, name, accesses, task->may_block);
+  task = profiled(stream, std::move(task));
   if (size != WorkSize::kTiny || !stream.queue().run_if_idle(*task)) stream.queue().submit(std::move(task));
   issue_kernel_warnings();
 }
 
 void launch_and_wait(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,
                      c10::function_ref<void()> work) {
-  look_for_races(stream, name, accesses, /*collective=*/false);
-  if (!runtime::Runtime::operators_block()) note_finding(runtime::Rule::kHostSync, name, "");
+  if (stream.capture() != nullptr)
+    runtime::refuse_during_capture(c10::str(name, ", which makes the host wait,").c_str());
+  announce(stream, name, accesses, /*collective=*/false);
+  if (!runtime::Runtime::operators_block()) note_host_sync(name);
   stream.synchronize();
   issue_kernel_warnings();
-  work();
+  auto task = runtime::make_task(work);
+  task->name = name;
+  profiled(stream, std::move(task))->run();
+}
+
+void look_for_races(const runtime::Stream& stream, const char* name, std::span<const runtime::Use> uses,
+                    bool collective) {
+  if (runtime::Sanitizer* sanitizer = stream.sanitizer()) {
+    sanitizer->launching(
+        {.operation = name, .site = current_source_line().text, .stream = &stream, .collective = collective},
+        uses);
+  }
+}
+
+bool may_run_unannounced(const runtime::Stream& stream) {
+  return stream.sanitizer() == nullptr && stream.capture() == nullptr && !is_profiling();
 }
 
 void run_as_task(c10::function_ref<void()> work) {

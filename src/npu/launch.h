@@ -46,6 +46,13 @@ void launch_task(const runtime::Stream& stream, const char* name, c10::ArrayRef<
 void launch_and_wait(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,
                      c10::function_ref<void()> work);
 
+// Shows the sanitizer, if it is on, what is about to be launched. The two functions above do that themselves.
+void look_for_races(const runtime::Stream& stream, const char* name, std::span<const runtime::Use> uses,
+                    bool collective);
+
+// Whether a kernel may run on the stream ahead of its launch, which nothing that observes launches would see.
+bool may_run_unannounced(const runtime::Stream& stream);
+
 // Calls the work as a task should: PyTorch's errors lose their C++ backtrace, and warnings wait for the host.
 void run_as_task(c10::function_ref<void()> work);
 

@@ -1,5 +1,6 @@
 #include "runtime/block_pool.h"
 
+#include <atomic>
 #include <tuple>
 
 namespace anypu::runtime {
@@ -8,29 +9,38 @@ bool BestFit::operator()(const Block* a, const Block* b) const {
   return std::tie(a->stream, a->size, a->address) < std::tie(b->stream, b->size, b->address);
 }
 
+PoolId new_pool_id() {
+  static std::atomic<unsigned long long> issued{0};
+  return {0, ++issued};
+}
+
 BlockPool::~BlockPool() {
   for (Block* block : free_) spare_.emplace_back(block);
 }
 
-void BlockPool::add_segment(char* address, size_t size, const Stream* stream) {
+Block* BlockPool::add_segment(char* address, size_t size, const Stream* stream) {
   Block* block = new_block();
   block->address = address;
   block->size = size;
   block->stream = stream;
+  ++segments_;
   insert(block);
+  return block;
 }
 
-Block* BlockPool::take(size_t size, const Stream* stream) {
+Block* BlockPool::take(size_t size, const Stream* stream, size_t max_split_size) {
   Block wanted{.size = size, .stream = stream};
   const auto found = free_.lower_bound(&wanted);
   if (found == free_.end() || (*found)->stream != stream) return nullptr;
   Block* block = *found;
   const auto spare = static_cast<int64_t>(block->size - size);
+  const bool oversize = block->size >= max_split_size && !small_;
+  if (oversize && (size + (2U << 20) < max_split_size || spare >= 20 << 20)) return nullptr;
   const bool was_split = block->is_split();
   remove(block);
 
   // A remainder that only the small pool's requests would fit is not worth having in the large pool.
-  const bool splits = small_ ? spare > 0 : spare > (1 << 20);
+  const bool splits = small_ ? spare > 0 : spare > (1 << 20) && !oversize;
   if (splits) {
     Block* rest = new_block();
     rest->address = block->address + size;
@@ -70,21 +80,20 @@ void BlockPool::give_back(Block* block) {
   stats_.inactive_split_bytes.add(small_, bytes);
 }
 
-std::vector<std::pair<char*, size_t>> BlockPool::remove_free_segments() {
-  std::vector<std::pair<char*, size_t>> segments;
+void BlockPool::remove_free_segments(const std::function<void(const Block&)>& removing) {
   for (auto entry = free_.begin(); entry != free_.end();) {
     Block* block = *entry++;
     if (block->is_split()) continue;
-    segments.emplace_back(block->address, block->size);
+    removing(*block);
+    --segments_;
     remove(block);
     spare_.emplace_back(block);
   }
   spare_.clear();
-  return segments;
 }
 
 Block* BlockPool::new_block() {
-  if (spare_.empty()) return new Block{.small = small_};
+  if (spare_.empty()) return new Block{.pool = this, .small = small_};
   Block* block = spare_.back().release();
   spare_.pop_back();
   block->previous = block->next = nullptr;

@@ -1,5 +1,7 @@
 #include "runtime/caching_allocator.h"
 
+#include <bit>
+
 #include "runtime/checks/sanitizer.h"
 #include "runtime/error.h"
 #include "runtime/text.h"
@@ -21,40 +23,53 @@ constexpr size_t segment_size_for(size_t block_size) {
 
 CachingAllocator::~CachingAllocator() {
   reclaim_finished_blocks();
-  for (const auto& [address, size] : segments_) executor_.unmap_segment(const_cast<void*>(address), size);
+  for (const auto& [address, segment] : segments_)
+    executor_.unmap_segment(const_cast<void*>(address), segment.size);
   for (const auto& [address, size] : retired_) executor_.unmap_segment(address, size);
 }
 
 size_t CachingAllocator::rounded_size(size_t bytes) const {
-  return round_up(std::max<size_t>(bytes + config_.padding, 1), 512);
+  const size_t padded = std::max<size_t>(bytes + config_.padding, 1);
+  const size_t step = options_.power2_divisions > 1 ? std::bit_floor(padded) / options_.power2_divisions : 0;
+  return round_up(padded, std::max<size_t>(step, 512));
 }
 
-Block* CachingAllocator::allocate(size_t bytes, const Stream& stream) {
+Block* CachingAllocator::allocate(size_t bytes, const Stream& stream, PoolId pool) {
   if (bytes >= 1ULL << 60) throw OutOfMemory("NPU out of memory. Tried to allocate more than 1EB memory.");
-  if (Block* block = try_allocate(bytes, stream)) return block;
+  // Outside the mutex, since it may take an interpreter's lock.
+  const auto gather = gather_context_.load();
+  const std::shared_ptr<void> context = gather != nullptr ? gather() : nullptr;
+  if (Block* block = try_allocate(bytes, stream, pool, context)) return block;
   {
     const std::lock_guard lock(mutex_);
     ++stats_.num_alloc_retries;
   }
   empty_cache();
-  if (Block* block = try_allocate(bytes, stream)) return block;
+  if (Block* block = try_allocate(bytes, stream, pool, context)) return block;
   const std::lock_guard lock(mutex_);
   ++stats_.num_ooms;
   throw OutOfMemory(describe_exhaustion(bytes));
 }
 
-Block* CachingAllocator::try_allocate(size_t bytes, const Stream& stream) {
+Block* CachingAllocator::try_allocate(size_t bytes, const Stream& stream, PoolId pool,
+                                      const std::shared_ptr<void>& context) {
+  const std::lock_guard lock(mutex_);
   const size_t size = rounded_size(bytes);
   const bool small = size <= kLargestSmallBlock;
-  const std::lock_guard lock(mutex_);
+  BlockPool& source = small ? pools(pool).small : pools(pool).large;
   if (!awaited_.empty()) reclaim_finished_blocks();
-  Block* block = pool(small).take(size, &stream);
+  Block* block = source.take(size, &stream, options_.max_split_size);
   if (block == nullptr) {
-    if (!add_segment(segment_size_for(size), small, stream)) return nullptr;
-    block = pool(small).take(size, &stream);
+    if (!add_segment(segment_size_for(size), source, stream)) return nullptr;
+    block = source.take(size, &stream, options_.max_split_size);
   }
   block->owner = this;
   block->requested = bytes;
+  block->format = -1;
+  block->context = context;
+  note("alloc", *block, bytes);
+  block->oversize = block->size >= options_.max_split_size;
+  stats_.oversize_allocations.add(block->oversize ? 1 : 0);
   stats_.allocation.add(small, 1);
   stats_.active.add(small, 1);
   stats_.allocated_bytes.add(small, block->size);
@@ -65,20 +80,34 @@ Block* CachingAllocator::try_allocate(size_t bytes, const Stream& stream) {
   return block;
 }
 
-bool CachingAllocator::add_segment(size_t size, bool small, const Stream& stream) {
+bool CachingAllocator::add_segment(size_t size, BlockPool& pool, const Stream& stream) {
   if (stats_.reserved_bytes[0].current + size > allowed_bytes()) return false;
   void* address = executor_.map_segment(size);
   if (address == nullptr) return false;
-  segments_[address] = size;
-  pool(small).add_segment(static_cast<char*>(address), size, &stream);
-  stats_.segment.add(small, 1);
-  stats_.reserved_bytes.add(small, size);
+  const Block* first = pool.add_segment(static_cast<char*>(address), size, &stream);
+  segments_[address] = {size, first, size >= options_.max_split_size};
+  stats_.oversize_segments.add(segments_[address].oversize ? 1 : 0);
+  stats_.segment.add(first->small, 1);
+  stats_.reserved_bytes.add(first->small, size);
+  note("segment_alloc", *first, size);
   return true;
+}
+
+void CachingAllocator::remove_free_segments(BlockPool& pool, std::vector<std::pair<char*, size_t>>& removed) {
+  pool.remove_free_segments([&](const Block& whole) {
+    note("segment_free", whole, whole.size);
+    stats_.oversize_segments.add(segments_.extract(whole.address).mapped().oversize ? -1 : 0);
+    stats_.segment.add(whole.small, -1);
+    stats_.reserved_bytes.add(whole.small, -whole.size);
+    removed.emplace_back(whole.address, whole.size);
+  });
 }
 
 void CachingAllocator::free(Block* block) {
   const std::lock_guard lock(mutex_);
   if (config_.sanitizer != nullptr) config_.sanitizer->freed(block->address, block->other_streams);
+  note("free_requested", *block, block->requested);
+  stats_.oversize_allocations.add(block->oversize ? -1 : 0);
   stats_.allocation.add(block->small, -1);
   stats_.allocated_bytes.add(block->small, -block->size);
   block->unfinished_streams = block->other_streams.size();
@@ -104,7 +133,9 @@ void CachingAllocator::reclaim(Block* block) {
   stats_.active.add(block->small, -1);
   stats_.active_bytes.add(block->small, -block->size);
   stats_.requested_bytes.add(block->small, -block->requested);
-  pool(block->small).give_back(block);
+  note("free_completed", *block, block->requested);
+  block->context = nullptr;
+  block->pool->give_back(block);
 }
 
 void CachingAllocator::record_stream(Block* block, const Stream& stream) {
@@ -126,13 +157,14 @@ void CachingAllocator::empty_cache() {
     const std::lock_guard lock(mutex_);
     reclaim_finished_blocks();
     unused.swap(retired_);
-    for (const bool small : {true, false}) {
-      for (const auto& [address, size] : pool(small).remove_free_segments()) {
-        segments_.erase(address);
-        stats_.segment.add(small, -1);
-        stats_.reserved_bytes.add(small, -size);
-        unused.emplace_back(address, size);
+    for (auto entry = pools_.begin(); entry != pools_.end();) {
+      Pools& pools = entry->second;
+      if (pools.users == 0) {
+        remove_free_segments(pools.small, unused);
+        remove_free_segments(pools.large, unused);
       }
+      entry = pools.users == 0 && pools.small.empty() && pools.large.empty() ? pools_.erase(entry)
+                                                                             : std::next(entry);
     }
   }
   try {
@@ -150,8 +182,28 @@ bool CachingAllocator::owns(const void* address) const {
   const std::lock_guard lock(mutex_);
   auto after = segments_.upper_bound(address);
   if (after == segments_.begin()) return false;
-  const auto& [start, size] = *--after;
-  return address < static_cast<const char*>(start) + size;
+  const auto& [start, segment] = *--after;
+  return address < static_cast<const char*>(start) + segment.size;
+}
+
+void CachingAllocator::retain_pool(PoolId pool) {
+  const std::lock_guard lock(mutex_);
+  ++pools(pool).users;
+}
+
+void CachingAllocator::release_pool(PoolId pool) {
+  const std::lock_guard lock(mutex_);
+  --pools(pool).users;
+}
+
+void CachingAllocator::set_options(const AllocatorOptions& options) {
+  const std::lock_guard lock(mutex_);
+  options_ = options;
+}
+
+AllocatorOptions CachingAllocator::options() const {
+  const std::lock_guard lock(mutex_);
+  return options_;
 }
 
 void CachingAllocator::set_fraction(double fraction) {

@@ -1,12 +1,15 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <string>
 
+#include "runtime/allocator_options.h"
 #include "runtime/block_pool.h"
+#include "runtime/memory_snapshot.h"
 #include "runtime/stream.h"
 
 namespace anypu::runtime {
@@ -31,7 +34,7 @@ class CachingAllocator {
   ~CachingAllocator();
 
   // Waits for the device only when memory is short. Throws OutOfMemory once the cache has been released.
-  Block* allocate(size_t bytes, const Stream& stream);
+  Block* allocate(size_t bytes, const Stream& stream, PoolId pool = {});
   // Never waits.
   void free(Block* block);
 
@@ -42,6 +45,17 @@ class CachingAllocator {
   // Waits for the device and returns unused segments to the executor.
   void empty_cache();
   bool owns(const void* address) const;
+
+  // While a private pool is retained, empty_cache leaves its segments alone, since a graph still points into
+  // them.
+  void retain_pool(PoolId pool);
+  void release_pool(PoolId pool);
+
+  void set_options(const AllocatorOptions& options);
+  AllocatorOptions options() const;
+  // Keeps that many of the latest steps, and none with 0. `context`, if given, says who allocates.
+  void record_history(size_t most_steps, std::shared_ptr<void> (*context)());
+  MemorySnapshot snapshot() const;
 
   // Limits the reserved memory to a share of the capacity.
   void set_fraction(double fraction);
@@ -56,14 +70,29 @@ class CachingAllocator {
   void reset_accumulated_stats();
 
  private:
-  Block* try_allocate(size_t bytes, const Stream& stream);
-  bool add_segment(size_t size, bool small, const Stream& stream);
+  struct Pools {
+    Pools(PoolId id, MemoryStats& stats) : small(true, id, stats), large(false, id, stats) {}
+    BlockPool small;
+    BlockPool large;
+    int users = 0;
+  };
+  struct Segment {
+    size_t size;
+    const Block* first;
+    bool oversize;
+  };
+
+  Block* try_allocate(size_t bytes, const Stream& stream, PoolId pool, const std::shared_ptr<void>& context);
+  bool add_segment(size_t size, BlockPool& pool, const Stream& stream);
+  void remove_free_segments(BlockPool& pool, std::vector<std::pair<char*, size_t>>& removed);
+  void note(const char* action, const Block& block, size_t size);
+
   void reclaim_finished_blocks();
   void reclaim(Block* block);
   uint64_t allowed_bytes() const;
   std::string describe_exhaustion(size_t bytes) const;
   size_t rounded_size(size_t bytes) const;
-  BlockPool& pool(bool small) { return small ? small_pool_ : large_pool_; }
+  Pools& pools(PoolId id) { return pools_.try_emplace(id, id, stats_).first->second; }
 
   Executor& executor_;
   const Config config_;
@@ -71,9 +100,12 @@ class CachingAllocator {
   double fraction_ = 1;
   std::pair<int64_t, int64_t> recent_peaks_;
   MemoryStats stats_;
-  BlockPool small_pool_{true, stats_};
-  BlockPool large_pool_{false, stats_};
-  std::map<const void*, size_t> segments_;
+  AllocatorOptions options_;
+  std::map<PoolId, Pools> pools_;
+  std::map<const void*, Segment> segments_;
+  size_t most_steps_ = 0;
+  std::atomic<std::shared_ptr<void> (*)()> gather_context_{nullptr};
+  std::deque<MemorySnapshot::Step> history_;
   // Freed blocks that each stream still has to pass, in its order.
   std::map<const Stream*, std::deque<std::pair<std::shared_ptr<Fence>, Block*>>> awaited_;
   // Out of the pools, but still mapped because queued work may touch them.

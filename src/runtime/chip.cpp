@@ -40,6 +40,7 @@ constexpr std::array kChips{
          .hccl = hccl_reducing(kReducedTypes),
          .lccl = kLccl},
     Chip{.name = "Ascend950",
+         .always_casts_formats = true,
          .memory = 128ULL << 30,
          .l2_cache = 128ULL << 20,
          .cube_cores = 32,

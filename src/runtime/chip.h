@@ -29,6 +29,8 @@ struct Chip {
   bool has_exotic_dtypes = false;
   // Whether the vendor's list of kernels and its documented limits apply.
   bool has_kernel_list = true;
+  // It casts to private storage formats without being allowed to.
+  bool always_casts_formats = false;
   uint64_t memory;
   uint64_t l2_cache;
   int cube_cores;

@@ -7,6 +7,7 @@ namespace anypu::runtime {
 Device::Device(int index, Executor& executor, const Settings& settings, Sanitizer* sanitizer)
     : allocator_(executor, {index, settings.capacity(), settings.chip->allocation_padding,
                             [this] { drain(); }, sanitizer}) {
+  allocator_.set_options(settings.allocator);
   for (int id = 0; id < kStreams; ++id) {
     const int priority = id > kStreamsPerPriority ? -1 : 0;
     streams_.push_back(
@@ -31,7 +32,7 @@ void Device::synchronize() const {
   // All of them finish before any failure is thrown.
   drain();
   for (const auto& stream : streams_) {
-    if (stream->queue().used()) stream->synchronize();
+    if (stream->queue().used() || stream->capture() != nullptr) stream->synchronize();
   }
 }
 

@@ -42,6 +42,8 @@ struct MemoryStats {
   PoolStats active_bytes;
   PoolStats inactive_split_bytes;
   PoolStats requested_bytes;
+  Stat oversize_allocations;
+  Stat oversize_segments;
   int64_t num_alloc_retries = 0;
   int64_t num_ooms = 0;
 
@@ -59,6 +61,8 @@ struct MemoryStats {
                              &reserved_bytes, &active_bytes, &inactive_split_bytes, &requested_bytes}) {
       std::ranges::for_each(*pools, change);
     }
+    change(oversize_allocations);
+    change(oversize_segments);
   }
 };
 

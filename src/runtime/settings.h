@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/allocator_options.h"
 #include "runtime/checks/finding.h"
 #include "runtime/chip.h"
 
@@ -22,6 +23,7 @@ struct Settings {
   std::optional<uint64_t> memory;
   // ASCEND_LAUNCH_BLOCKING=1 or TASK_QUEUE_ENABLE=0: operators finish before their call returns.
   bool blocking = false;
+  AllocatorOptions allocator;
   bool sanitize = false;
   std::optional<uint64_t> shuffle_seed;
   bool strict = false;

@@ -1,5 +1,6 @@
 #include "runtime/stream.h"
 
+#include "runtime/capture.h"
 #include "runtime/checks/sanitizer.h"
 #include "runtime/error.h"
 
@@ -27,9 +28,15 @@ void Event::record(const Stream& stream) {
   Record record{.sanitizer = stream.sanitizer()};
   if (record.sanitizer != nullptr)
     record.mark = std::make_shared<VectorClock>(record.sanitizer->mark(stream));
+  if (Capture* capture = stream.capture()) record.capture = capture->weak_from_this();
   record.fence = stream.queue().fence(timed_);
   const std::lock_guard lock(mutex_);
   record_ = std::move(record);
+}
+
+std::shared_ptr<Capture> Event::Record::active_capture() const {
+  auto recording = capture.lock();
+  return recording && recording->active() ? recording : nullptr;
 }
 
 Event::Record Event::latest() const {
@@ -39,6 +46,7 @@ Event::Record Event::latest() const {
 
 void Event::block(const Stream& stream) const {
   Record record = latest();
+  if (const auto capture = record.active_capture()) return capture->join(stream);
   if (record.fence) stream.queue().wait_for(std::move(record.fence));
   if (record.mark) record.sanitizer->stream_waits(stream, *record.mark);
 }
@@ -46,6 +54,7 @@ void Event::block(const Stream& stream) const {
 bool Event::query() const {
   const Record record = latest();
   if (!record.fence) return true;
+  if (record.active_capture()) refuse_during_capture("Querying");
   record.fence->poll();
   if (!record.fence->reached()) return false;
   if (record.mark) record.sanitizer->host_waited(*record.mark);
@@ -55,6 +64,7 @@ bool Event::query() const {
 void Event::synchronize() const {
   const Record record = latest();
   if (!record.fence) return;
+  if (record.active_capture()) refuse_during_capture("Synchronizing with the host");
   record.fence->wait();
   if (record.mark) record.sanitizer->host_waited(*record.mark);
   record.fence->raise_failure();

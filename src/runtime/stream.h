@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 
@@ -7,6 +8,7 @@
 
 namespace anypu::runtime {
 
+class Capture;
 class Sanitizer;
 class VectorClock;
 
@@ -26,6 +28,9 @@ class Stream {
   // Null unless races are looked for.
   Sanitizer* sanitizer() const { return sanitizer_; }
 
+  // Null unless a graph is recording this stream.
+  Capture* capture() const { return capture_.load(std::memory_order_acquire); }
+
   bool query() const;
   // Waits for the work so far, and throws its first failure.
   void synchronize() const;
@@ -38,6 +43,8 @@ class Stream {
   const int priority_;
   const std::unique_ptr<Queue> queue_;
   Sanitizer* const sanitizer_;
+  friend class Capture;
+  mutable std::atomic<Capture*> capture_{nullptr};
 };
 
 // Marks a point in a stream. Until it is first recorded, it counts as complete. Thread-safe.
@@ -59,6 +66,10 @@ class Event {
     std::shared_ptr<Fence> fence;
     Sanitizer* sanitizer = nullptr;
     std::shared_ptr<const VectorClock> mark;
+    std::weak_ptr<Capture> capture;
+
+    // Null once the capture has ended.
+    std::shared_ptr<Capture> active_capture() const;
   };
   Record latest() const;
 

@@ -44,8 +44,14 @@ def enable(
 
     if allow is not None and not isinstance(allow, str):
         allow = ",".join(allow) or None
-    given = {"devices": devices, "memory": memory, "chip": chip, "sanitize": sanitize, "shuffle": shuffle}
-    given |= {"strict": strict, "allow": allow, "report": report and os.fspath(report)}
+    given: dict[str, object] = {
+        "devices": devices,
+        "memory": memory,
+        "chip": chip,
+        "sanitize": sanitize,
+        "shuffle": shuffle,
+    }
+    given |= {"strict": strict, "allow": allow, "report": None if report is None else os.fspath(report)}
     options = {name: str(value) for name, value in given.items() if value is not None}
     variables = switch_on_variables(options)
     C.npu.enable(options)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_Callback = Callable[[ModuleType], None]
+_Callback = Callable[[ModuleType], object]
 _waiting: dict[str, list[_Callback]] = {}
 
 

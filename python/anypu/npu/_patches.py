@@ -1,8 +1,9 @@
 """Every change to PyTorch that no extension point allows. They apply only once the device is switched on."""
 
+import importlib
 from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ._hooks import when_imported
 
@@ -19,7 +20,33 @@ def _allow_on_lazy_parameters(parameter: ModuleType) -> None:
     parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.npu)  # type: ignore[attr-defined]
 
 
+def _name_device_for_dlpack(tensor_module: ModuleType) -> None:
+    from torch.utils.dlpack import DLDeviceType
+
+    original = tensor_module.Tensor.__dlpack_device__
+
+    def dlpack_device(self: Any) -> tuple[DLDeviceType, int]:
+        return (DLDeviceType.kDLExtDev, self.device.index) if self.device.type == "npu" else original(self)
+
+    tensor_module.Tensor.__dlpack_device__ = dlpack_device
+
+
+def _replace_sharded_scaler(scaler_module: ModuleType) -> None:
+    ours = importlib.import_module("torch_npu.npu.amp.sharded_grad_scaler")
+    vars(scaler_module)["ShardedGradScaler"] = ours.ShardedGradScaler
+
+
 PATCHES = [
+    Patch(
+        "torch._tensor",
+        "__dlpack_device__ knows an out-of-tree device only by the name that it has before it is renamed.",
+        _name_device_for_dlpack,
+    ),
+    Patch(
+        "torch.distributed.fsdp.sharded_grad_scaler",
+        "The vendor replaces this class, so programs make it without a device, which would mean CUDA.",
+        _replace_sharded_scaler,
+    ),
     Patch(
         "torch.nn.parameter",
         "Lazy parameters refuse every method that is not on a fixed list, which names cuda() but not npu().",

@@ -28,4 +28,16 @@ void note_finding(runtime::Rule rule, std::string_view operation, std::string_vi
               ops_error(ErrorCode::kNotSupported));
 }
 
+void note_host_sync(const char* operation) {
+  note_finding(runtime::Rule::kHostSync, operation, "");
+  TORCH_CHECK(sync_debug_mode() < 2, "called a synchronizing NPU operation: ", operation,
+              pta_error(ErrorCode::kNotSupported));
+  if (sync_debug_mode() == 1) TORCH_WARN("called a synchronizing NPU operation: ", operation);
+}
+
+std::atomic<int>& sync_debug_mode() {
+  static std::atomic<int> mode{0};
+  return mode;
+}
+
 }  // namespace anypu::npu

@@ -87,7 +87,7 @@ KernelCall::KernelCall(std::shared_ptr<const Plan> plan, const Invocation& invoc
   }
 }
 
-void KernelCall::use_scratch(int fill) {
+void KernelCall::use_scratch(ScratchFill fill) {
   // Operands that share a storage share their scratch, at the same distances, so that overlap is still seen.
   const auto& slots = plan_->slots;
   std::vector<std::pair<size_t, size_t>> spans(slots.size(), {SIZE_MAX, 0});
@@ -110,10 +110,14 @@ void KernelCall::use_scratch(int fill) {
     const auto item = static_cast<int64_t>(c10::elementSize(layout.dtype));
     Binding& binding = bindings_[i];
     binding = {memory.get(), end - begin, binding.storage_offset - static_cast<int64_t>(begin) / item};
-    if (fill == 0) continue;
-    const Layout flat = Layout::contiguous(static_cast<int64_t>(layout.span_bytes()) / item, layout.dtype);
-    tensor_over(borrow_storage(binding.base, binding.storage_bytes), flat, binding.storage_offset)
-        .fill_(fill);
+    const auto view = [&](const Layout& as) {
+      return tensor_over(borrow_storage(binding.base, binding.storage_bytes), as, binding.storage_offset);
+    };
+    if (fill == ScratchFill::kIdentity && layout.sizes.size() >= 2) {
+      view(layout).diagonal(0, -2, -1).fill_(1);
+    } else if (fill != ScratchFill::kZeros) {
+      view(Layout::contiguous(static_cast<int64_t>(layout.span_bytes()) / item, layout.dtype)).fill_(1);
+    }
   }
 }
 

@@ -15,6 +15,8 @@ struct KernelResults {
   torch::jit::Stack values;
 };
 
+enum class ScratchFill { kZeros, kOnes, kIdentity };
+
 // One run of a CPU kernel on device memory. It holds addresses and plain values, and no npu tensor.
 class KernelCall final : public runtime::Task {
  public:
@@ -22,8 +24,10 @@ class KernelCall final : public runtime::Task {
 
   // Names the memory of the plan's next output.
   void add_output(void* base) { output_bases_.push_back(base); }
-  // Points the call at scratch memory instead, filled with the value, to try the kernel without its inputs.
-  void use_scratch(int fill);
+  // For a graph, which sets it anew before each replay.
+  RandomDraw* draw() { return &draw_; }
+  // Points the call at scratch memory instead, to try the kernel without its inputs.
+  void use_scratch(ScratchFill fill);
   // Runs the kernel and returns what it made. Needs a KernelScope.
   KernelResults run_kernel() const;
   // Makes the call merely deliver these results, of a run that has already happened.

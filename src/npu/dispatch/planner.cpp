@@ -2,6 +2,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "npu/launch.h"
+
 namespace anypu::npu {
 namespace {
 
@@ -11,7 +13,7 @@ struct IgnoreWarnings final : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
-Planned observe(const Invocation& invocation, RandomDraw draw, std::optional<int> scratch_fill) {
+Planned observe(const Invocation& invocation, RandomDraw draw, std::optional<ScratchFill> scratch_fill) {
   const auto plan = std::make_shared<Plan>(invocation);
   KernelCall call(plan, invocation, draw);
   const KernelScope scope(/*inference=*/invocation.info.built_in);
@@ -36,11 +38,12 @@ Planned observe(const Invocation& invocation, RandomDraw draw, std::optional<int
   return {plan, std::move(results)};
 }
 
-// Zeros are valid indices and ones are valid divisors. What fails on both does not depend on values.
+// Zeros are valid indices, ones are valid divisors, and the identity can be factorized. What fails on all
+// three does not depend on values.
 Planned plan_from_trial(const Invocation& invocation, RandomDraw draw, std::exception_ptr error) {
   IgnoreWarnings ignore;
   const c10::WarningUtils::WarningHandlerGuard quiet(&ignore);
-  for (const int fill : {0, 1}) {
+  for (const ScratchFill fill : {ScratchFill::kZeros, ScratchFill::kOnes, ScratchFill::kIdentity}) {
     try {
       Planned planned = observe(invocation, draw, fill);
       ++dispatch_counters().plans_from_trials;
@@ -64,8 +67,7 @@ Planned plan_from_kernel(const Invocation& invocation, const runtime::Stream& st
       error = std::current_exception();
     }
   });
-  // The sanitizer has to see a launch before it has any effect.
-  if (stream.sanitizer() == nullptr && stream.queue().run_if_idle(*first_run) && !error) {
+  if (may_run_unannounced(stream) && stream.queue().run_if_idle(*first_run) && !error) {
     ++dispatch_counters().plans_from_runs;
     return planned;
   }

@@ -11,7 +11,8 @@ namespace {
 
 // Composites that choose or refuse by device type, so they have to see the aliases.
 const std::set<std::string> kComposedOnTheCpu{"aten::convolution", "aten::_convolution",
-                                              "aten::convolution_backward", "aten::mode"};
+                                              "aten::convolution_backward", "aten::mode",
+                                              "aten::conj_physical_"};
 
 class NamedKernel final : public c10::OperatorKernel {
  public:

@@ -6,6 +6,7 @@
 #include "npu/checks/observer.h"
 #include "npu/dispatch/planner.h"
 #include "npu/launch.h"
+#include "npu/tools/graph.h"
 
 namespace anypu::npu {
 namespace {
@@ -21,10 +22,8 @@ Accesses accesses_of(const Invocation& invocation) {
   return accesses;
 }
 
-RandomDraw draw_for(const Invocation& invocation) {
-  const int argument = invocation.info.generator_argument;
-  if (argument < 0) return {};
-  return draw_from(invocation.arguments[argument].toOptional<at::Generator>(), invocation.device);
+std::optional<at::Generator> generator_of(const Invocation& invocation) {
+  return invocation.arguments[invocation.info.generator_argument].toOptional<at::Generator>();
 }
 
 void resize_as_planned(const at::Tensor& tensor, const Layout& layout, bool kernel_has_warned) {
@@ -103,7 +102,10 @@ void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
   note_if_fallback(info);
   for (const Operand& operand : invocation.operands) check_within_storage(*operand.tensor, info.name.c_str());
   const runtime::Stream& stream = runtime::current_stream(invocation.device);
-  const RandomDraw draw = draw_for(invocation);
+  Recording* const recording = Recording::of(stream);
+  const bool is_random = info.generator_argument >= 0;
+  const RandomDraw draw =
+      is_random && !recording ? draw_from(generator_of(invocation), invocation.device) : RandomDraw();
 
   Planned planned = plan_for(invocation, stream, draw);
   const Plan& plan = *planned.plan;
@@ -123,7 +125,9 @@ void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
   }
   if (planned.results) call->adopt(std::move(*planned.results));
 
-  if (runtime::Runtime::operators_block()) {
+  if (is_random && recording) recording->add_draw(call->draw(), generator_of(invocation), invocation.device);
+
+  if (runtime::Runtime::operators_block() && !recording) {
     launch_and_wait(stream, info.name.c_str(), accesses, [&] { call->execute(); });
   } else {
     const bool here = plan.tiny || planned.results.has_value();

@@ -1,5 +1,6 @@
 // Operators that behave differently on accelerators than on the CPU, composed from ones that the CPU has.
 
+#include <ATen/ScalarOps.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/addmm.h>
@@ -31,7 +32,7 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double probability, std:
   if (!train.value_or(true)) return {input.clone(), at::ones_like(input, at::kBool)};
   const double kept = 1 - probability;
   Tensor mask = at::empty_like(input, at::kBool).bernoulli_(kept);
-  return {input.mul(mask).mul_(kept == 0 ? 0 : 1 / kept), mask};
+  return {input.mul(mask).mul_(at::native::wrapped_scalar_tensor(kept == 0 ? 0 : 1 / kept)), mask};
 }
 
 // With a promised size nothing has to wait, and the stream checks the promise.

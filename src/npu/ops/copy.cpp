@@ -26,7 +26,7 @@ void copy_aliases(const at::Tensor& to, const at::Tensor& from) {
 void queue_copy(const runtime::Stream& stream, const at::Tensor& to, const at::Tensor& from) {
   launch(torch_stream(stream), kCopyName, {writes(to), reads(from)},
          [to = host_alias(to), from = host_alias(from)] { copy_aliases(to, from); });
-  if (runtime::Runtime::operators_block()) stream.synchronize();
+  if (runtime::Runtime::operators_block() && stream.capture() == nullptr) stream.synchronize();
 }
 
 // The values go elsewhere first, so that NumPy cannot see them before the host has waited for them.
@@ -54,7 +54,8 @@ void copy_with_host(const at::Tensor& to, const at::Tensor& from, bool non_block
   const runtime::Stream& stream = runtime::current_stream((upload ? to : from).device().index());
 
   if (non_blocking && is_pinned(host_memory)) {
-    const bool watched = !upload && stream.sanitizer() != nullptr && !runtime::Runtime::operators_block();
+    const bool watched = !upload && stream.sanitizer() != nullptr && stream.capture() == nullptr &&
+                         !runtime::Runtime::operators_block();
     (watched ? queue_watched_download : queue_copy)(stream, to, from);
     runtime::Runtime::get().pinned_allocator().record_transfer(host_memory, stream);
   } else if (non_blocking && upload && !runtime::Runtime::operators_block()) {

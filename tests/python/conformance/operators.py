@@ -99,7 +99,9 @@ def compare_call(op, form, sample):
 
     actual, expected = on_both(observe)
     exact = not draws_numbers(op, sample) and "empty" not in op.name
-    assert_same(actual, expected, values=exact)
+    # PyTorch picks the precision in which this one accumulates by the type of the device.
+    roundings = 8 if op.name == "nn.functional.linear_cross_entropy" else None
+    assert_same(actual, expected, values=exact, roundings=roundings)
     if draws_numbers(op, sample):
         assert_same(observe("npu"), actual)
 
@@ -141,7 +143,7 @@ def check_errors(op, most):
             except Exception as error:
                 errors.append(error)
         expected, actual = errors
-        if expected is None or isinstance(expected, NotOnTheCpu):
+        if expected is None or not matches(case, expected):
             continue
         assert actual is not None, (
             f"no error for {case.sample_input.summary()}, where the CPU says: {expected}"

@@ -14,15 +14,39 @@ from anypu._native import C as _native  # noqa: E402
 
 _native.npu.enable({})
 
-from . import _C, _startup, contrib, distributed, npu, utils  # noqa: E402
+from . import _C, _startup, contrib, distributed, npu, optim, profiler, utils, version  # noqa: E402
 from ._dtypes import *  # noqa: E402, F403
 from ._operators import find as __getattr__  # noqa: E402, F401
 from ._operators import npu_apply_adam, npu_apply_adam_w, npu_fusion_attention  # noqa: E402, F401
+from .npu._format import (  # noqa: E402
+    Format,
+    empty_with_format,
+    get_npu_format,
+    get_storage_size,
+    npu_format_cast,
+    npu_format_cast_,
+)
 from .npu.memory import erase_stream  # noqa: E402
 
-# Frameworks compare it with PyTorch's, which the vendor's follows.
-__version__ = torch.__version__.partition("+")[0]
-__all__ = ["_C", "contrib", "distributed", "erase_stream", "npu", "utils"]
+__version__ = version.__version__
+__all__ = [
+    "Format",
+    "_C",
+    "contrib",
+    "distributed",
+    "empty_with_format",
+    "erase_stream",
+    "get_npu_format",
+    "get_storage_size",
+    "npu",
+    "npu_format_cast",
+    "npu_format_cast_",
+    "optim",
+    "profiler",
+    "utils",
+    "version",
+]
 
 _startup.register(npu)
 distributed._register()
+_startup.transfer_if_asked()

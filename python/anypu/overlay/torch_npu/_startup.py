@@ -2,6 +2,7 @@
 
 import atexit
 import importlib
+import os
 import sys
 from types import ModuleType
 
@@ -11,8 +12,9 @@ from anypu._native import C
 from anypu.npu._hooks import when_imported
 from anypu.npu._patches import apply_patches
 
-# What anypu's interface corresponds to. No toolkit is installed.
-CANN_VERSION = "8.5.0"
+from . import version
+from .npu._format import Format
+from .utils.storage import _rebuild_npu_tensor
 
 
 def register(device_module: ModuleType) -> None:
@@ -23,10 +25,23 @@ def register(device_module: ModuleType) -> None:
         if name.startswith("torch_npu.npu."):
             sys.modules[name.replace("torch_npu", "torch", 1)] = module
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    torch.version.cann = CANN_VERSION  # type: ignore[attr-defined]
+    torch.version.cann = version.cann  # type: ignore[attr-defined]
+    torch.serialization.add_safe_globals([_rebuild_npu_tensor, Format])
+    when_imported("torch._dynamo", lambda _: importlib.import_module("torch_npu._dynamo").register())
+    when_imported(
+        "torch._inductor.graph", lambda _: importlib.import_module("torch_npu._inductor").register()
+    )
     apply_patches()
     when_imported("torch.distributed.tensor", lambda _: importlib.import_module("torch_npu._sharding"))
     atexit.register(_prepare_exit)
+
+
+def transfer_if_asked() -> None:
+    asked = os.environ.get("TORCH_TRANSFER_TO_NPU", "").strip() or "0"
+    if asked not in ("0", "1"):
+        raise ValueError(f"TORCH_TRANSFER_TO_NPU must be 0 or 1, not {asked!r}")
+    if asked == "1":
+        importlib.import_module("torch_npu.contrib.transfer_to_npu")
 
 
 def _prepare_exit() -> None:

@@ -2,7 +2,25 @@
 
 from typing import Any
 
-from . import _device, amp, memory, random, streams
+from . import _card, _device, _legacy_types, amp, graphs, memory, random, streams, utils
+from ._card import (
+    clear_npu_overflow_flag,
+    empty_virt_addr_cache,
+    get_device_limit,
+    get_stream_limit,
+    ipc_collect,
+    reset_stream_limit,
+    set_device_limit,
+    set_stream_limit,
+    super_kernel_scope_begin,
+    super_kernel_scope_end,
+)
+from ._debug import (
+    disable_deterministic_with_backward,
+    enable_deterministic_with_backward,
+    get_sync_debug_mode,
+    set_sync_debug_mode,
+)
 from ._device import (
     current_device,
     device,
@@ -30,6 +48,7 @@ from ._flags import (
     set_option,
     use_compatible_impl,
 )
+from ._mstx import mstx
 from ._properties import (
     can_device_access_peer,
     current_blas_handle,
@@ -38,7 +57,6 @@ from ._properties import (
     get_device_properties,
     get_soc_version,
     is_bf16_supported,
-    utilization,
 )
 from .amp.autocast_mode import (
     get_amp_supported_dtype,
@@ -47,6 +65,7 @@ from .amp.autocast_mode import (
     set_autocast_dtype,
     set_autocast_enabled,
 )
+from .graphs import *  # noqa: F403
 from .memory import *  # noqa: F403
 from .random import *  # noqa: F403
 from .streams import Event, Stream, StreamContext, current_stream, default_stream, set_stream, stream
@@ -95,10 +114,28 @@ __all__ = [
     "stream",
     "synchronize",
     "use_compatible_impl",
-    "utilization",
+    "clear_npu_overflow_flag",
+    "empty_virt_addr_cache",
+    "get_device_limit",
+    "get_stream_limit",
+    "ipc_collect",
+    "reset_stream_limit",
+    "set_device_limit",
+    "set_stream_limit",
+    "super_kernel_scope_begin",
+    "super_kernel_scope_end",
+    "disable_deterministic_with_backward",
+    "enable_deterministic_with_backward",
+    "get_sync_debug_mode",
+    "set_sync_debug_mode",
+    "mstx",
+    "utils",
 ]
 __all__ += memory.__all__
 __all__ += random.__all__
+__all__ += graphs.__all__
+__all__ += [*_card.UNSUPPORTED, *_legacy_types.TYPES]
+globals().update(_card.UNSUPPORTED | _legacy_types.TYPES)
 
 # PyTorch and frameworks look these up by name.
 _lazy_init = init

@@ -10,6 +10,8 @@ from anypu._native import C
 from ..utils._error_code import ErrCode, pta_error
 
 DeviceLike = torch.device | str | int | None
+# transfer_to_npu adds "cuda".
+DEVICE_TYPES = {"npu"}
 
 
 def device_index(device: DeviceLike) -> int:
@@ -17,7 +19,7 @@ def device_index(device: DeviceLike) -> int:
     if isinstance(device, str):
         device = torch.device(device)
     if isinstance(device, torch.device):
-        if device.type != "npu":
+        if device.type not in DEVICE_TYPES:
             raise ValueError(f"Expected an npu device, but got: {device}" + pta_error(ErrCode.VALUE))
         device = device.index
     if device is None:

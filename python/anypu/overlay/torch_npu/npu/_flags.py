@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from anypu._native import C
+
 from ..utils._error_code import ErrCode, pta_error
 
 _options: dict[str, str] = {}
@@ -130,7 +132,7 @@ class _Config:
 
     def __setattr__(self, name: str, value: bool) -> None:
         if name == "allow_internal_format":
-            _set_switch("ALLOW_INTERNAL_FORMAT", value)
+            C.npu.allow_internal_format(bool(value))
 
 
 matmul = _MatmulFlags()

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from anypu._native import C
 
-from ..utils._error_code import unsupported
 from ._device import DeviceLike, existing_index
 
 
@@ -87,7 +86,3 @@ def can_device_access_peer(device_id: DeviceLike, peer_device_id: DeviceLike) ->
 
 def current_blas_handle() -> None:
     warnings.warn("An npu has no BLAS handle.", stacklevel=2)
-
-
-def utilization(device: DeviceLike = None) -> int:
-    raise unsupported("torch.npu.utilization", "it reads a card's hardware counters")

@@ -9,10 +9,15 @@ import torch
 from anypu._native import C
 
 from ..utils._error_code import ErrCode, pta_error
-from . import streams
+from . import _memory_tools, streams
 from ._device import DeviceLike, existing_index, is_initialized
+from ._memory_tools import MemPool, memory_snapshot, memory_summary, use_mem_pool
 
 __all__ = [
+    "MemPool",
+    "memory_snapshot",
+    "memory_summary",
+    "use_mem_pool",
     "caching_allocator_alloc",
     "caching_allocator_delete",
     "empty_cache",
@@ -39,6 +44,10 @@ __all__ = [
     "set_per_process_memory_fraction",
 ]
 
+_record_memory_history = _memory_tools.record_memory_history
+_snapshot = _memory_tools.snapshot
+_dump_snapshot = _memory_tools.dump_snapshot
+_set_allocator_settings = _memory_tools.set_allocator_settings
 _raw_allocations: dict[int, torch.UntypedStorage] = {}
 
 

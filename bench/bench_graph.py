@@ -1,0 +1,9 @@
+"""Replaying 1,000 tiny operators against launching them."""
+
+from interleave import Side, compare
+
+if __name__ == "__main__":
+    launched, replayed = compare("1,000 tiny adds", [Side("npu", ()), Side("npu", (), graphed=True)])
+    print(
+        f"\n1,000 tiny adds take {launched.median * 1e3:.2f} ms; a graph is {launched.over(replayed):.1f} times faster"
+    )

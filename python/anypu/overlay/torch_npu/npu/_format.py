@@ -1,0 +1,58 @@
+"""The vendor's storage formats. A format is a tag: shapes, strides and values never change."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anypu._native import C
+
+from ..utils._error_code import unsupported
+
+
+class _NamedCode(enum.IntEnum):
+    def __str__(self) -> str:
+        return self.name
+
+
+# Old checkpoints name this class by its path.
+Format: Any = _NamedCode("Format", C.npu.formats(), module=__name__)  # type: ignore[call-arg]
+
+
+def get_npu_format(self: torch.Tensor) -> Any:
+    return Format(C.npu.format_of(self))
+
+
+def npu_format_cast(
+    self: torch.Tensor,
+    acl_format: int | torch.Tensor,
+    *,
+    customize_dtype: object = None,
+    input_dtype: object = None,
+) -> torch.Tensor:
+    """Casts to a format, or to that of another tensor. Between base formats, the tensor itself is relabelled."""
+    if customize_dtype is not None or input_dtype is not None:
+        raise unsupported("npu_format_cast with a dtype", "it describes the tiles of a card's memory")
+    return C.npu.cast_format(
+        self, get_npu_format(acl_format) if isinstance(acl_format, torch.Tensor) else acl_format
+    )
+
+
+def npu_format_cast_(self: torch.Tensor, acl_format: int | torch.Tensor) -> torch.Tensor:
+    """Casts in place. Given a tensor, it copies that tensor's values and keeps its own format."""
+    if isinstance(acl_format, torch.Tensor):
+        return self.copy_(acl_format)
+    C.npu.cast_format_in_place(self, acl_format)
+    return self
+
+
+def get_storage_size(self: torch.Tensor) -> int:
+    """How many elements the storage would have on a card, padding included."""
+    return C.npu.physical_size(self)
+
+
+def empty_with_format(
+    size: Sequence[int], *, acl_format: int = 2, base_addr_aligned_kb: int | None = None, **options: Any
+) -> torch.Tensor:
+    return npu_format_cast_(torch.empty(size, **{"device": "npu", **options}), acl_format)

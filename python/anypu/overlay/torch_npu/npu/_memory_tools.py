@@ -1,0 +1,104 @@
+"""Looking into the allocator, and keeping memory apart in pools."""
+
+import contextlib
+import os
+import pickle
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from anypu._native import C
+
+from ..utils._error_code import ErrCode, pta_error, unsupported
+from ._device import DeviceLike, existing_index, init
+
+_SUMMARY_ROWS = {
+    "allocated_bytes": "Allocated memory",
+    "active_bytes": "Active memory",
+    "requested_bytes": "Requested memory",
+    "reserved_bytes": "NPU reserved memory",
+    "inactive_split_bytes": "Non-releasable memory",
+    "allocation": "Allocations",
+    "active": "Active allocs",
+    "segment": "NPU reserved segments",
+    "inactive_split": "Non-releasable allocs",
+}
+
+
+def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
+    index = existing_index(device)
+    stats = C.npu.memory_stats(index)
+    lines = [
+        f"Memory of npu:{index}, with {stats['num_ooms']} OOMs and {stats['num_alloc_retries']} retries",
+        f"{'':24}{'Current':>14}{'Peak':>14}{'Allocated':>14}{'Freed':>14}",
+    ]
+    for key, title in _SUMMARY_ROWS.items():
+        pools = {"all": title, "large_pool": "  from large pool", "small_pool": "  from small pool"}
+        for pool, label in list(pools.items())[: 1 if abbreviated else None]:
+            figures = (
+                f"{n / 2**20:,.2f} MiB" if "bytes" in key else f"{n:,}" for n in stats[key][pool].values()
+            )
+            lines.append(f"{label:24}" + "".join(f"{figure:>14}" for figure in figures))
+    return "\n".join(lines) + "\n"
+
+
+def record_memory_history(
+    enabled: str | bool | None = "all",
+    context: str | None = "all",
+    stacks: str = "all",
+    max_entries: int = sys.maxsize,
+    **_: object,
+) -> None:
+    """Records Python stacks of allocations, and with "all" every step too. None stops it."""
+    if enabled not in ("all", "state", None, True, False):
+        raise ValueError(
+            f'enabled must be "all", "state" or None, not {enabled!r}' + pta_error(ErrCode.VALUE)
+        )
+    C.npu.record_memory_history(max_entries if enabled in ("all", True) else 0, bool(enabled and context))
+
+
+def snapshot(device: DeviceLike = None) -> dict[str, Any]:
+    """Every device's segments and recorded steps, in the format of PyTorch's memory viewer."""
+    return C.npu.memory_snapshot()
+
+
+def dump_snapshot(filename: str | os.PathLike[str] = "dump_snapshot.pickle") -> None:
+    with open(filename, "wb") as file:
+        pickle.dump(snapshot(), file)
+
+
+def memory_snapshot() -> list[dict[str, Any]]:
+    return snapshot()["segments"]
+
+
+def set_allocator_settings(env: str) -> None:
+    """Takes the text of PYTORCH_NPU_ALLOC_CONF."""
+    C.npu.set_allocator_options(env)
+
+
+class MemPool:
+    """Memory of the current device that is kept apart for as long as this object lives."""
+
+    def __init__(self, allocator: object = None) -> None:
+        if allocator is not None:
+            raise unsupported("A MemPool's own allocator", "it would have to call a card's driver")
+        init()
+        self.id: tuple[int, int] = C.npu.new_pool_id()
+        self.allocator = None
+        self._device = existing_index(None)
+        C.npu.retain_pool(self._device, self.id)
+        weakref.finalize(self, C.npu.release_pool, self._device, self.id).atexit = False
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        return [segment for segment in memory_snapshot() if segment["segment_pool_id"] == self.id]
+
+
+@contextlib.contextmanager
+def use_mem_pool(pool: MemPool, device: DeviceLike = None) -> Iterator[None]:
+    """Sends this thread's allocations on the device to the pool."""
+    outer = C.npu.exchange_thread_pool((existing_index(device), pool.id))
+    try:
+        yield
+    finally:
+        C.npu.exchange_thread_pool(outer)

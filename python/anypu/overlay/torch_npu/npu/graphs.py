@@ -1,0 +1,211 @@
+"""Recording a sequence of launches once, and replaying it with one call."""
+
+import gc
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from anypu._native import C
+
+from ..utils._error_code import ErrCode, pta_error, unsupported
+from . import streams
+from ._device import current_device, synchronize
+from .memory import empty_cache
+
+__all__ = ["NPUGraph", "graph", "graph_pool_handle", "is_current_stream_capturing", "make_graphed_callables"]
+
+PoolHandle = tuple[int, int]
+_NO_UPDATES = "a recorded operator's arguments cannot be changed; capture the graph again"
+# Graphs can share a pool's memory only if they were captured on one stream.
+_capture_streams: dict[int, streams.Stream] = {}
+
+
+def graph_pool_handle() -> PoolHandle:
+    return C.npu.new_pool_id()
+
+
+def is_current_stream_capturing() -> bool:
+    return C.npu.is_capturing()
+
+
+class NPUGraph:
+    def __init__(self) -> None:
+        self._graph = C.npu.Graph()
+
+    def capture_begin(self, pool: PoolHandle | None = None, capture_error_mode: str = "global") -> None:
+        """Records the current stream. In every mode, a wait for a captured stream raises."""
+        if capture_error_mode not in ("global", "thread_local", "relaxed"):
+            message = (
+                f"capture_error_mode must be global, thread_local or relaxed, not {capture_error_mode!r}"
+            )
+            raise RuntimeError(message + pta_error(ErrCode.PARAM))
+        self._graph.begin(pool or (0, 0))
+
+    def capture_end(self) -> None:
+        self._graph.end()
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+    def reset(self) -> None:
+        self._graph.reset()
+
+    def pool(self) -> PoolHandle:
+        return self._graph.pool()
+
+    def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
+        """Writes the recorded operators, a line each."""
+        self._graph.dump(os.fspath(debug_path))
+
+    def update(self, cpu_update_input: object) -> None:
+        raise unsupported("NPUGraph.update", _NO_UPDATES)
+
+    def super_kernel_optimize(self, optimize_options: object = None, debug_options: object = None) -> None:
+        """A fusion hint. It is stored and has no effect."""
+        self._super_kernel_options = optimize_options, debug_options
+
+
+class graph:
+    """Captures the block into the graph."""
+
+    def __init__(
+        self,
+        npu_graph: NPUGraph,
+        pool: PoolHandle | None = None,
+        stream: torch.Stream | None = None,
+        auto_dispatch_capture: bool = False,
+        capture_error_mode: str = "global",
+    ) -> None:
+        if auto_dispatch_capture:
+            raise unsupported("auto_dispatch_capture", _NO_UPDATES)
+        if stream is None and current_device() not in _capture_streams:
+            _capture_streams[current_device()] = streams.Stream()
+        self.capture_stream = _capture_streams[current_device()] if stream is None else stream
+        self.npu_graph = npu_graph
+        self._options = pool, capture_error_mode
+        self._selection = streams.stream(self.capture_stream)
+
+    def __enter__(self) -> None:
+        synchronize()
+        if os.environ.get("TORCH_NPUGRAPH_GC") == "1":
+            gc.collect()
+        empty_cache()
+        self._selection.__enter__()
+        try:
+            self.npu_graph.capture_begin(*self._options)
+        except BaseException:
+            self._selection.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.npu_graph.capture_end()
+        finally:
+            self._selection.__exit__()
+
+
+class _Graphed:
+    """One callable's forward and backward graphs, and the tensors that they read and write."""
+
+    def __init__(self, function: Callable[..., Any], samples: tuple[Any, ...], allow_unused: bool) -> None:
+        self.function = function
+        self.samples = samples
+        self.allow_unused = allow_unused
+        self.parameters = tuple(function.parameters()) if isinstance(function, torch.nn.Module) else ()
+        self.inputs = (*tree_leaves(samples), *self.parameters)
+        if not all(isinstance(leaf, torch.Tensor) for leaf in self.inputs):
+            raise TypeError("sample_args may hold only tensors" + pta_error(ErrCode.TYPE))
+        self.forward_graph, self.backward_graph = NPUGraph(), NPUGraph()
+
+    def run_forward(self) -> None:
+        self.outputs, self.structure = tree_flatten(self.function(*self.samples))
+
+    def make_output_grads(self) -> None:
+        self.output_grads = [torch.zeros_like(out) if out.requires_grad else None for out in self.outputs]
+
+    def run_backward(self) -> None:
+        roots = [out for out in self.outputs if out.requires_grad]
+        leaves = [tensor for tensor in self.inputs if tensor.requires_grad]
+        seeds = [grad for grad in self.output_grads if grad is not None]
+        grads = iter(
+            torch.autograd.grad(roots, leaves, seeds, allow_unused=self.allow_unused) if roots else ()
+        )
+        self.input_grads = [next(grads, None) if tensor.requires_grad else None for tensor in self.inputs]
+        # Otherwise the parameters' autograd nodes would live on, tied to this stream.
+        self.outputs = [out.detach() for out in self.outputs]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return tree_unflatten(_Replay.apply(self, *tree_leaves(arguments), *self.parameters), self.structure)
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graphed: _Graphed, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.graphed = graphed
+        _fill(graphed.inputs, inputs)
+        graphed.forward_graph.replay()
+        return tuple(out.detach() for out in graphed.outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        _fill(ctx.graphed.output_grads, grads)
+        ctx.graphed.backward_graph.replay()
+        # Copies, since autograd may keep a gradient as .grad, and the next replay would overwrite it.
+        return None, *(None if grad is None else grad.clone() for grad in ctx.graphed.input_grads)
+
+
+def _fill(statics: Sequence[torch.Tensor | None], values: Sequence[torch.Tensor]) -> None:
+    for static, value in zip(statics, values, strict=True):
+        if static is not None and static.data_ptr() != value.data_ptr():
+            static.copy_(value)
+
+
+def _replace_forward(module: torch.nn.Module, graphed: _Graphed) -> torch.nn.Module:
+    eager, captured_in_training = module.forward, module.training
+    module.forward = lambda *args: (graphed if module.training == captured_in_training else eager)(*args)
+    return module
+
+
+def make_graphed_callables(
+    callables: Any,
+    sample_args: Any,
+    num_warmup_iters: int = 3,
+    allow_unused_input: bool = False,
+    pool: PoolHandle | None = None,
+) -> Any:
+    """Returns versions of the callables whose forward and backward each replay a graph.
+
+    Give several as a tuple, in the order in which they run, with a tuple of arguments for each.
+    """
+    if torch.is_autocast_enabled("npu") and torch.is_autocast_cache_enabled():
+        raise RuntimeError(
+            "make_graphed_callables needs autocast's cache_enabled=False" + pta_error(ErrCode.PARAM)
+        )
+    several = isinstance(callables, tuple)
+    pairs = zip(callables, sample_args, strict=True) if several else [(callables, sample_args)]
+    everything = [_Graphed(function, samples, allow_unused_input) for function, samples in pairs]
+    for graphed in everything:
+        for _ in range(num_warmup_iters):
+            graphed.run_forward()
+            graphed.make_output_grads()
+            graphed.run_backward()
+
+    # They share memory, so they are captured in the order in which they will be replayed.
+    pool = pool or graph_pool_handle()
+    for graphed in everything:
+        with graph(graphed.forward_graph, pool):
+            graphed.run_forward()
+    for graphed in reversed(everything):
+        graphed.make_output_grads()
+        with graph(graphed.backward_graph, pool):
+            graphed.run_backward()
+
+    results = tuple(
+        _replace_forward(each.function, each) if isinstance(each.function, torch.nn.Module) else each
+        for each in everything
+    )
+    return results if several else results[0]

@@ -1,0 +1,15 @@
+import math
+
+import torch
+
+from ..utils import get_cann_version
+
+__all__ = ["get_cann_version", "is_support_inf_nan", "npu_check_overflow"]
+
+
+def is_support_inf_nan() -> bool:
+    return True
+
+
+def npu_check_overflow(grad: float | torch.Tensor) -> bool:
+    return not math.isfinite(grad.float().sum().item() if isinstance(grad, torch.Tensor) else grad)

@@ -1,0 +1,6 @@
+import torch
+
+# Frameworks compare it with PyTorch's, which the vendor's follows.
+__version__ = torch.__version__.partition("+")[0]
+# The toolkit whose interface anypu follows. None is installed.
+cann = "8.5.0"

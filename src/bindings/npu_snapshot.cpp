@@ -1,0 +1,117 @@
+// Memory snapshots, as the dictionaries that PyTorch's viewer reads.
+
+#include "bindings/submodule.h"
+#include "compat/python_traceback.h"
+#include "npu/allocator.h"
+#include "npu/device.h"
+
+namespace anypu::bindings {
+namespace {
+
+using namespace py::literals;
+using runtime::MemorySnapshot;
+
+// Gives each dictionary its "frames", all at once since that is far quicker.
+class FrameFiller {
+ public:
+  py::dict with_frames(py::dict entry, const std::shared_ptr<void>& context) {
+    entry["frames"] = py::list();
+    if (context) {
+      entries_.push_back(entry);
+      contexts_.push_back(context);
+    }
+    return entry;
+  }
+  void fill() {
+    std::vector<torch::CapturedTraceback*> tracebacks;
+    tracebacks.reserve(contexts_.size());
+    for (const auto& context : contexts_)
+      tracebacks.push_back(static_cast<torch::CapturedTraceback*>(context.get()));
+    const auto frames = torch::py_symbolize(tracebacks);
+    for (size_t i = 0; i < frames.size(); ++i) entries_[i]["frames"] = frames[i];
+  }
+
+ private:
+  std::vector<py::dict> entries_;
+  std::vector<std::shared_ptr<void>> contexts_;
+};
+
+uintptr_t as_number(const void* address) { return reinterpret_cast<uintptr_t>(address); }
+
+py::dict segment_dict(const MemorySnapshot::Segment& segment, FrameFiller& filler) {
+  py::list blocks;
+  size_t allocated = 0, active = 0, requested = 0;
+  for (const MemorySnapshot::Piece& piece : segment.blocks) {
+    const std::string_view state = piece.state;
+    allocated += state == "active_allocated" ? piece.size : 0;
+    active += state == "inactive" ? 0 : piece.size;
+    requested += piece.requested;
+    blocks.append(filler.with_frames(py::dict("address"_a = as_number(piece.address), "size"_a = piece.size,
+                                              "requested_size"_a = piece.requested, "state"_a = state),
+                                     piece.context));
+  }
+  return py::dict("device"_a = segment.stream->device(), "address"_a = as_number(segment.address),
+                  "total_size"_a = segment.size, "allocated_size"_a = allocated, "active_size"_a = active,
+                  "requested_size"_a = requested, "stream"_a = segment.stream->id(),
+                  "segment_type"_a = segment.small ? "small" : "large", "segment_pool_id"_a = segment.pool,
+                  "is_expandable"_a = false, "frames"_a = py::list(), "blocks"_a = blocks);
+}
+
+py::dict step_dict(const MemorySnapshot::Step& step, FrameFiller& filler) {
+  const auto microseconds =
+      std::chrono::duration_cast<std::chrono::microseconds>(step.time.time_since_epoch());
+  return filler.with_frames(
+      py::dict("action"_a = step.action, "addr"_a = as_number(step.address), "size"_a = step.size,
+               "stream"_a = step.stream->id(), "time_us"_a = microseconds.count()),
+      step.context);
+}
+
+py::dict snapshot_of_all_devices() {
+  FrameFiller filler;
+  py::list segments;
+  py::list traces;
+  for (int device = 0; device < runtime::Runtime::device_count(); ++device) {
+    const MemorySnapshot snapshot = npu::runtime_device(device).allocator().snapshot();
+    for (const auto& segment : snapshot.segments) segments.append(segment_dict(segment, filler));
+    py::list steps;
+    for (const auto& step : snapshot.history) steps.append(step_dict(step, filler));
+    traces.append(steps);
+  }
+  filler.fill();
+  return py::dict("segments"_a = segments, "device_traces"_a = traces, "external_annotations"_a = py::list());
+}
+
+std::shared_ptr<void> python_traceback() {
+  return torch::CapturedTraceback::gather(/*python=*/true, /*script=*/true, /*cpp=*/false);
+}
+
+template <typename Change>
+void for_each_allocator(Change change) {
+  for (int device = 0; device < runtime::Runtime::device_count(); ++device)
+    change(npu::runtime_device(device).allocator());
+}
+
+const Submodule kNpuSnapshot("npu", [](py::module_& module) {
+  module.def("memory_snapshot", snapshot_of_all_devices);
+  module.def("record_memory_history", [](size_t most_steps, bool with_frames) {
+    for_each_allocator([&](auto& allocator) {
+      allocator.record_history(most_steps, with_frames ? python_traceback : nullptr);
+    });
+  });
+  module.def("set_allocator_options", [](std::string_view text) {
+    for_each_allocator([options = runtime::parse_allocator_options(text)](auto& allocator) {
+      allocator.set_options(options);
+    });
+  });
+  module.def("new_pool_id", runtime::new_pool_id);
+  module.def("retain_pool", [](int device, runtime::PoolId pool) {
+    npu::runtime_device(device).allocator().retain_pool(pool);
+  });
+  module.def("release_pool", [](int device, runtime::PoolId pool) {
+    npu::runtime_device(device).allocator().release_pool(pool);
+  });
+  module.def("exchange_thread_pool", npu::exchange_thread_pool);
+});
+
+}  // namespace
+}  // namespace anypu::bindings

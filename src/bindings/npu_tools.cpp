@@ -1,0 +1,58 @@
+#include "bindings/submodule.h"
+#include "npu/checks/findings.h"
+#include "npu/tools/compiled_kernel.h"
+#include "npu/tools/formats.h"
+#include "npu/tools/graph.h"
+
+namespace anypu::bindings {
+namespace {
+
+void call_compiled(const npu::CompiledKernel& kernel, const py::args& given) {
+  c10::SmallVector<c10::IValue, 12> arguments;
+  for (const py::handle value : given) {
+    if (THPVariable_Check(value.ptr())) {
+      arguments.emplace_back(THPVariable_Unpack(value.ptr()));
+    } else if (PyFloat_Check(value.ptr())) {
+      arguments.emplace_back(value.cast<double>());
+    } else {
+      arguments.emplace_back(value.cast<int64_t>());
+    }
+  }
+  kernel(arguments);
+}
+
+const Submodule kNpuTools("npu", [](py::module_& module) {
+  py::class_<npu::Graph>(module, "Graph")
+      .def(py::init())
+      .def("begin", &npu::Graph::begin)
+      .def("end", &npu::Graph::end)
+      .def("replay", &npu::Graph::replay)
+      .def("reset", &npu::Graph::reset)
+      .def("pool", &npu::Graph::pool)
+      .def("dump", &npu::Graph::dump);
+  module.def("is_capturing", [] {
+    return runtime::Runtime::started() &&
+           runtime::current_stream(runtime::current_device()).capture() != nullptr;
+  });
+
+  py::class_<npu::CompiledKernel>(module, "CompiledKernel")
+      .def(py::init<const std::string&, uintptr_t, std::vector<bool>>())
+      .def("__call__", call_compiled);
+
+  module.def("formats", [] {
+    std::vector<std::pair<std::string_view, int>> codes;
+    for (const npu::Format& format : npu::formats()) codes.emplace_back(format.name, format.code);
+    return codes;
+  });
+  module.def("format_of", npu::format_of);
+  module.def("cast_format", torch::wrap_pybind_function(npu::cast_format));
+  module.def("cast_format_in_place", torch::wrap_pybind_function(npu::cast_format_in_place));
+  module.def("physical_size", npu::physical_size);
+  module.def("allow_internal_format", npu::allow_internal_format);
+
+  module.def("sync_debug_mode", [] { return npu::sync_debug_mode().load(); });
+  module.def("set_sync_debug_mode", [](int mode) { npu::sync_debug_mode() = mode; });
+});
+
+}  // namespace
+}  // namespace anypu::bindings

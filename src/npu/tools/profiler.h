@@ -1,0 +1,13 @@
+#pragma once
+
+#include "runtime/stream.h"
+
+namespace anypu::npu {
+
+// Whether a profiler is recording the device.
+bool is_profiling();
+
+// While one is, gives a task that also records when it ran. Otherwise the same task.
+std::unique_ptr<runtime::Task> profiled(const runtime::Stream& stream, std::unique_ptr<runtime::Task> task);
+
+}  // namespace anypu::npu

@@ -1,0 +1,57 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import torch_npu
+from support import blocked_stream
+
+
+def block(x, weight):
+    hidden = torch_npu.npu_rms_norm(F.silu(x @ weight) * x + 1, weight[0])[0]
+    return hidden.softmax(-1).square().sum(-1)
+
+
+def with_gradients(function, rows):
+    torch.manual_seed(rows)
+    inputs = [torch.randn(size, 32, device="npu", requires_grad=True) for size in (rows, 32)]
+    result = function(*inputs)
+    return result, torch.autograd.grad(result.sum(), inputs)
+
+
+def test_inductor_fuses_forward_and_backward_and_queues_its_kernels():
+    compiled = torch.compile(block, dynamic=True, fullgraph=True)
+    assert_close(with_gradients(compiled, 5), with_gradients(block, 5))
+    with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as profile:
+        with blocked_stream():
+            late = with_gradients(compiled, 77)
+    assert_close(late, with_gradients(block, 77))
+    kernels = [event.name for event in profile.events() if event.device_type.name == "PrivateUse1"]
+    assert sum(name.startswith("cpp_fused") for name in kernels) >= 3
+    assert not [name for name in kernels if "softmax" in name and name.startswith("aten::")]
+
+
+@pytest.mark.parametrize("backend", ["npu", "npugraphs"])
+def test_the_vendors_back_ends_run(backend):
+    torch.compiler.reset()
+    compiled = torch.compile(block, backend=backend, fullgraph=True)
+    assert_close(
+        [with_gradients(compiled, rows) for rows in (5, 5, 6, 7)],
+        [with_gradients(block, rows) for rows in (5, 5, 6, 7)],
+    )
+
+
+def test_dynamo_traces_streams_events_and_autocast():
+    def program(x, side):
+        if not torch.npu.is_available():
+            return None
+        side.wait_stream(torch.npu.current_stream())
+        with torch.npu.stream(side), torch.npu.amp.autocast(dtype=torch.bfloat16):
+            y = x @ x + torch.npu.current_device()
+        done = torch.npu.Event()
+        done.record(side)
+        done.wait()
+        return y
+
+    x, side = torch.randn(8, 8, device="npu"), torch.npu.Stream()
+    assert_close(torch.compile(program, backend="eager", fullgraph=True)(x, side), program(x, side))

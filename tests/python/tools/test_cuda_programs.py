@@ -1,0 +1,52 @@
+import re
+import textwrap
+from pathlib import Path
+
+from support import ANYPU, run, run_on
+
+CUDA_SCRIPT = """
+    import os, torch, torch.distributed as dist
+
+    assert torch.cuda.is_available() and dist.is_nccl_available()
+    rank = int(os.environ["LOCAL_RANK"])
+    device = torch.device("cuda", rank)
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", device_id=device)
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).cuda(), device_ids=[rank])
+    optimizer, scaler = torch.optim.Adam(model.parameters(), lr=0.1), torch.cuda.amp.GradScaler(init_scale=8)
+    noise = torch.Generator(device="cuda").manual_seed(rank)
+    assert isinstance(noise, torch.Generator) and isinstance(torch.default_generator, torch.Generator)
+    for _ in range(40):
+        x = torch.randn(16, 4, device=f"cuda:{rank}", generator=noise)
+        with torch.autocast("cuda"):
+            loss = (model(x) - x.sum(1, keepdim=True).to(device)).float().square().mean()
+        scaler.scale(loss).backward(), scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+    assert loss.is_cuda and loss.item() < 0.3 and torch.cuda.max_memory_allocated("cuda") > 0
+    with torch.device("cuda"):
+        assert torch.ones(1).device == loss.device
+    if rank == 0:
+        torch.save(model.state_dict(), "cuda")
+        assert torch.load("cuda", "cuda:1")["module.bias"].device.index == 1
+        print(dist.get_backend(), loss.device)
+    dist.destroy_process_group()
+"""
+
+
+def test_an_unmodified_cuda_script_trains_on_two_ranks(tmp_path):
+    (tmp_path / "train.py").write_text(textwrap.dedent(CUDA_SCRIPT))
+    result = run(ANYPU, "run", "--nproc", "2", "train.py", cwd=tmp_path, TORCH_TRANSFER_TO_NPU="1")
+    assert result.stdout == "hccl npu:0\n" and (tmp_path / "cuda").exists()
+
+
+def test_npu_smi_and_the_toolkit_are_in_the_forms_that_frameworks_parse():
+    queries = "npu-smi info -l; npu-smi info -t board -i 1; echo $ASCEND_HOME_PATH"
+    first, *lines, home = run(ANYPU, "run", "--devices", "3", "sh", "-ec", queries).stdout.splitlines()
+    assert int(first.split(":")[1]) == 3
+    assert [line.split(":")[1].strip() for line in lines if "Software Version" in line] == ["25.3.rc1"]
+    report = run_on(
+        "from torch_npu.utils import collect_env; print(collect_env.get_pretty_env_info())"
+    ).stdout
+    for info in Path(home).glob("*-linux/ascend_toolkit_install.info"):
+        assert re.search(r"^version=.*", info.read_text(), re.MULTILINE)[0] in report
+    assert "npu:0: Ascend910B3" in report and "CUDA" not in report

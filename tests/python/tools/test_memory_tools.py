@@ -1,0 +1,95 @@
+import pickle
+
+import pytest
+import torch
+from torch.cuda import _memory_viz
+
+MIB = 2**20
+
+
+def allocate(size):
+    return torch.empty(size, dtype=torch.uint8, device="npu")
+
+
+def test_a_snapshot_opens_in_pytorchs_viewer(tmp_path):
+    torch.npu.memory._record_memory_history(max_entries=4)
+    try:
+        for _ in range(9):
+            kept = allocate(3 * MIB)
+        torch.npu.memory._dump_snapshot(tmp_path / "snapshot.pickle")
+    finally:
+        torch.npu.memory._record_memory_history(None)
+    snapshot = pickle.loads((tmp_path / "snapshot.pickle").read_bytes())
+    [block] = [
+        block
+        for segment in snapshot["segments"]
+        for block in segment["blocks"]
+        if block["address"] == kept.data_ptr()
+    ]
+    assert (block["state"], block["requested_size"], block["frames"][0]["name"]) == (
+        "active_allocated",
+        3 * MIB,
+        "allocate",
+    )
+    assert [step["action"] for step in snapshot["device_traces"][0]][1:] == [
+        "alloc",
+        "free_requested",
+        "free_completed",
+    ]
+    assert (
+        sum(s["total_size"] for s in snapshot["segments"] if s["device"] == 0) == torch.npu.memory_reserved()
+    )
+    assert "total_reserved" in _memory_viz.segsum(snapshot) and "alloc" in _memory_viz.trace(snapshot)
+    assert f"{torch.npu.memory_allocated() / MIB:,.2f} MiB" in torch.npu.memory_summary()
+
+
+def test_a_pool_keeps_its_memory_apart_while_it_lives():
+    pool = torch.npu.MemPool()
+    with torch.npu.use_mem_pool(pool):
+        address = allocate(1000).data_ptr()
+    assert allocate(1000).data_ptr() != address
+    torch.npu.empty_cache()
+    assert [segment["address"] for segment in pool.snapshot()] == [address]
+    reserved = torch.npu.memory_reserved()
+    del pool
+    torch.npu.empty_cache()
+    assert torch.npu.memory_reserved() == reserved - 2 * MIB
+
+
+def test_allocator_settings_change_splitting_and_rounding():
+    torch.npu.empty_cache()
+    torch.npu.memory._set_allocator_settings(" Max_Split_Size_MB : 32, roundup_power2_divisions:4,")
+    try:
+        large = allocate(64 * MIB).data_ptr()
+        before, small = torch.npu.memory_allocated(), allocate(17 * MIB)
+        assert small.data_ptr() != large and torch.npu.memory_allocated() - before == 20 * MIB
+        assert torch.npu.memory_stats()["oversize_segments.current"] == 1
+    finally:
+        torch.npu.memory._set_allocator_settings("")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max_split_size_mb:20", "above 20"),
+        ("pinned_use_background_threads:True", "is not one of max_split_size_mb"),
+        ("expandable_segments:True,garbage_collection_threshold:0.5", "cannot go with"),
+    ],
+)
+def test_bad_allocator_settings_are_named(text, message):
+    with pytest.raises(ValueError, match=message):
+        torch.npu.memory._set_allocator_settings(text)
+
+
+def test_the_sync_debug_mode_warns_and_raises():
+    x = torch.ones(1, device="npu")
+    try:
+        torch.npu.set_sync_debug_mode("warn")
+        with pytest.warns(UserWarning, match="synchronizing NPU operation"):
+            x.item()
+        torch.npu.set_sync_debug_mode(2)
+        x + 1
+        with pytest.raises(RuntimeError, match="synchronizing NPU operation: aten::nonzero"):
+            x.nonzero()
+    finally:
+        torch.npu.set_sync_debug_mode(0)
