@@ -1,3 +1,5 @@
+#include <torch/csrc/autograd/python_variable.h>
+
 #include "bindings/submodule.h"
 #include "npu/checks/findings.h"
 #include "npu/tools/compiled_kernel.h"
