@@ -6,7 +6,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: setup demo test conformance models lint format sanitize bench clean
+.PHONY: setup demo test conformance models frameworks lint format sanitize bench clean
 
 setup: .venv/ready
 	@if [ ! -f build/dev/build.ninja ] || [ -n "$(UNITY)" ]; then \
@@ -38,6 +38,10 @@ conformance: setup
 models: setup
 	pip install --quiet -r requirements-models.txt
 	pytest tests/models
+
+frameworks: setup
+	bash tests/frameworks/install.sh
+	build/frameworks/bin/python -m pytest tests/frameworks
 
 lint: setup
 	clang-format --dry-run --Werror $(CXX_FILES)

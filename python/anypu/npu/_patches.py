@@ -36,7 +36,38 @@ def _replace_sharded_scaler(scaler_module: ModuleType) -> None:
     vars(scaler_module)["ShardedGradScaler"] = ours.ShardedGradScaler
 
 
+def _print_without_float64(printing: ModuleType) -> None:
+    widen = printing.tensor_totype
+    vars(printing)["tensor_totype"] = lambda tensor: widen(tensor.cpu() if tensor.is_npu else tensor)
+
+
+def _schedule_like_the_cpu(scheduler: ModuleType) -> None:
+    is_cpu = scheduler.BaseSchedulerNode.is_cpu
+    scheduler.BaseSchedulerNode.is_cpu = lambda node: (
+        is_cpu(node) or getattr(node.get_device(), "type", "") == "npu"
+    )
+
+
+def _add_vendor_aliases(torch: ModuleType) -> None:
+    importlib.import_module("torch_npu._aliases").add_to(torch)
+
+
 PATCHES = [
+    Patch(
+        "torch",
+        "The vendor adds deprecated names to torch and torch.nn, which programs probe and call.",
+        _add_vendor_aliases,
+    ),
+    Patch(
+        "torch._tensor_str",
+        "Printing casts to float64, which a card's rules would turn into float32 and a warning.",
+        _print_without_float64,
+    ),
+    Patch(
+        "torch._inductor.scheduler",
+        "Inductor takes every device but the CPU for a GPU, and would reorder loops that its C++ kernels cannot.",
+        _schedule_like_the_cpu,
+    ),
     Patch(
         "torch._tensor",
         "__dlpack_device__ knows an out-of-tree device only by the name that it has before it is renamed.",

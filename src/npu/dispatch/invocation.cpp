@@ -70,6 +70,8 @@ void Invocation::find_shared_storages() {
     return operand.tensor->unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
   };
   const auto share = [this](Operand& operand, int owner) {
+    operand.repeats_owner =
+        operand.storage_owner != owner && operand.tensor->is_same(*operands[owner].tensor);
     shares_storage_ |= operand.storage_owner != owner;
     operand.storage_owner = owner;
   };
@@ -110,7 +112,7 @@ Signature Invocation::encode(bool with_sizes) const {
     if (!with_sizes) continue;
     words.append(tensor.sizes().begin(), tensor.sizes().end());
     words.append(tensor.strides().begin(), tensor.strides().end());
-    if (shares_storage_) words.push_back(operand.storage_owner);
+    if (shares_storage_) words.append({operand.storage_owner, operand.repeats_owner});
     if (overlap_matters) {
       words.push_back(tensor.storage_offset() - operands[operand.storage_owner].tensor->storage_offset());
     }

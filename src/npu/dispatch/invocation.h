@@ -18,6 +18,8 @@ struct Position {
   int storage_owner;
   bool written;
   bool on_host;
+  // It is the very tensor that its storage owner is. Kernels tell that from a mere view.
+  bool repeats_owner = false;
 };
 
 struct Operand : Position {

@@ -132,11 +132,14 @@ KernelResults KernelCall::run_kernel() const {
     const Binding& binding = bindings_[i];
     if (slot.on_host) {
       results.operands.push_back(binding.host);
+    } else if (slot.repeats_owner && !slot.resized) {
+      results.operands.push_back(at::Tensor(results.operands[slot.storage_owner]));
     } else {
       c10::Storage storage = slot.storage_owner < static_cast<int>(i)
                                  ? results.operands[slot.storage_owner].storage()
                                  : borrow_storage(binding.base, binding.storage_bytes);
       results.operands.push_back(tensor_over(std::move(storage), slot.layout, binding.storage_offset));
+      if (slot.flips_conj) results.operands.back()._set_conj(!slot.layout.conj);
     }
     c10::IValue& argument = stack[slot.argument];
     if (slot.element < 0) {

@@ -17,6 +17,8 @@ struct Plan {
     // For a tensor that the kernel resizes, the layout that it ends with.
     Layout layout;
     bool resized = false;
+    // The kernel toggles its conjugate bit, so it must be given the bit from before.
+    bool flips_conj = false;
   };
   struct Output {
     Layout layout;

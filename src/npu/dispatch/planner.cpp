@@ -28,6 +28,7 @@ Planned observe(const Invocation& invocation, RandomDraw draw, std::optional<Scr
     slot.resized =
         slot.written && (after.sizes() != slot.layout.sizes || after.strides() != slot.layout.strides ||
                          after.is_conj() != slot.layout.conj);
+    slot.flips_conj = slot.written && after.is_conj() != slot.layout.conj;
     if (slot.resized) slot.layout = Layout::of(after);
   }
   plan->add_results(results.values);

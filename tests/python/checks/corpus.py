@@ -2,8 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-import torch_npu
 from torch.npu import Event, Stream, current_stream, stream, synchronize
+
+import torch_npu
 
 N = 6000
 PROGRAMS = {}

@@ -5,12 +5,13 @@ import re
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+
 from checks.corpus import PROGRAMS
 from conformance.test_random_programs import (
     test_random_programs_match_the_cpu as test_random_programs_match_the_cpu,
 )
 from support import blocked_stream
-from torch.utils.checkpoint import checkpoint
 
 
 @pytest.fixture(autouse=True)

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ANYPU, ROOT, run
 
 from anypu._native import C
+from support import ANYPU, ROOT, run
 
 
 @pytest.mark.parametrize("chip", ["Ascend910B3", "Ascend950"])

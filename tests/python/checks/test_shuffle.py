@@ -1,6 +1,7 @@
 import json
 
 import pytest
+
 from support import ROOT, run_plain
 
 SEEDS = [*range(20), 0, 1, 2]

@@ -4,13 +4,14 @@ import copy
 import functools
 
 import torch
-from conformance.compare import NotOnTheCpu, always_queued, assert_same, gradients, move, on_both
 from torch.nn.utils.rnn import PackedSequence
 from torch.testing._internal.common_modules import module_db
 from torch.testing._internal.common_optimizers import (
     _get_optim_inputs_including_global_cliquey_kwargs,
     optim_db,
 )
+
+from conformance.compare import NotOnTheCpu, always_queued, assert_same, gradients, move, on_both
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.complex64]
 

@@ -4,6 +4,10 @@ import functools
 import re
 
 import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_utils import set_rng_seed
+from torch.utils._pytree import tree_map_only
+
 from conformance.compare import (
     NotOnTheCpu,
     always_queued,
@@ -13,9 +17,6 @@ from conformance.compare import (
     on_both,
     tensors_in,
 )
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.common_utils import set_rng_seed
-from torch.utils._pytree import tree_map_only
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.complex64]
 

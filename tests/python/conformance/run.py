@@ -11,9 +11,10 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor, as_completed
 
 import torch
+from tqdm import tqdm
+
 from conformance import modules, operators
 from conformance.expected_failures import EXPECTED_FAILURES
-from tqdm import tqdm
 
 DATABASES = {"op_db": operators.cases, "module_db": modules.module_cases, "optim_db": modules.optimizer_cases}
 CASES = [(database, *case) for database, cases in DATABASES.items() for case in cases()]

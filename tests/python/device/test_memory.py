@@ -2,6 +2,7 @@ import gc
 
 import pytest
 import torch
+
 import torch_npu
 from support import blocked_stream, run_on
 

@@ -5,9 +5,10 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support import blocked_stream, counted, run_on
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
+
+from support import blocked_stream, counted, run_on
 
 
 def to(device, value):

@@ -1,8 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import blocked_stream
 from torch.testing import assert_close
+
+from support import blocked_stream
 
 
 def draw():

@@ -2,6 +2,7 @@ import threading
 
 import pytest
 import torch
+
 from support import blocked_stream, run_on
 
 

@@ -5,8 +5,9 @@ import io
 
 import pytest
 import torch
-from support import blocked_stream
 from torch.testing import assert_close
+
+from support import blocked_stream
 
 
 def test_npu_is_the_accelerator():

@@ -5,10 +5,11 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ANYPU, ROOT, counted, run
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+
+from support import ANYPU, ROOT, counted, run
 
 MODELS = {
     "transformer": (lambda: nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True), (4, 33, 16)),

@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+
 from support import ANYPU, run, run_on, run_plain
 
 TRAINS = "x = torch.ones(9, device='npu', requires_grad=True); x.sum().backward(); assert x.grad.sum() == 9"

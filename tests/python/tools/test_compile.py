@@ -26,7 +26,7 @@ def test_inductor_fuses_forward_and_backward_and_queues_its_kernels():
         with blocked_stream():
             late = with_gradients(compiled, 77)
     assert_close(late, with_gradients(block, 77))
-    kernels = [event.name for event in profile.events() if event.device_type.name == "PrivateUse1"]
+    kernels = [event.name for event in profile.events() if event.device_type.name == "NPU"]
     assert sum(name.startswith("cpp_fused") for name in kernels) >= 3
     assert not [name for name in kernels if "softmax" in name and name.startswith("aten::")]
 

@@ -39,7 +39,8 @@ def test_a_snapshot_opens_in_pytorchs_viewer(tmp_path):
     assert (
         sum(s["total_size"] for s in snapshot["segments"] if s["device"] == 0) == torch.npu.memory_reserved()
     )
-    assert "total_reserved" in _memory_viz.segsum(snapshot) and "alloc" in _memory_viz.trace(snapshot)
+    assert "total_reserved" in _memory_viz.segsum(snapshot)
+    assert "3.0MiB" in _memory_viz.trace(snapshot)
     assert f"{torch.npu.memory_allocated() / MIB:,.2f} MiB" in torch.npu.memory_summary()
 
 

@@ -16,7 +16,7 @@ def test_torch_profiler_shows_when_each_stream_really_ran():
         with torch.npu.stream(side):
             x.sin()
         side.synchronize()
-    kernels = {event.name: event for event in profile.events() if event.device_type.name == "PrivateUse1"}
+    kernels = {event.name: event for event in profile.events() if event.device_type.name == "NPU"}
     product, sine = kernels["aten::mm"], kernels["aten::sin"]
     assert (product.device_resource_id, sine.device_resource_id) == (0, side.stream_id)
     assert sine.time_range.end <= product.time_range.start < product.time_range.end

@@ -2,6 +2,7 @@ import io
 import threading
 
 import pytest
+import safetensors.torch
 import torch
 from torch.testing import assert_close
 
@@ -78,6 +79,19 @@ def test_the_vendors_older_checkpoints_load(map_location, device):
 def test_plain_pytorch_loads_what_npu_saved(internal_formats, tmp_path):
     torch.save(npu_format_cast(torch.ones(3, 3, device="npu"), Format.FRACTAL_NZ), tmp_path / "x.pt")
     run_plain("import torch; assert torch.load('x.pt', map_location='cpu').sum() == 9", cwd=tmp_path)
+
+
+def test_a_truncated_file_is_a_clear_error():
+    file = io.BytesIO()
+    torch.save(torch.ones(999, device="npu"), file)
+    with pytest.raises(RuntimeError, match="failed reading zip archive"):
+        torch.load(io.BytesIO(file.getvalue()[:3000]))
+
+
+def test_safetensors_saves_from_and_loads_to_the_device(tmp_path):
+    x = torch.randn(9000, device="npu") * 2
+    safetensors.torch.save_file({"x": x}, tmp_path / "x")
+    assert_close(safetensors.torch.load_file(tmp_path / "x", "npu:1")["x"], x.to("npu:1"))
 
 
 def test_save_async_returns_at_once_and_saves_the_state_at_the_call(tmp_path):

@@ -14,7 +14,7 @@ from anypu._native import C as _native  # noqa: E402
 
 _native.npu.enable({})
 
-from . import _C, _startup, contrib, distributed, npu, optim, profiler, utils, version  # noqa: E402
+from . import _C, _operators, _startup, contrib, distributed, npu, optim, profiler, utils, version  # noqa: E402
 from ._dtypes import *  # noqa: E402, F403
 from ._operators import find as __getattr__  # noqa: E402, F401
 from ._operators import npu_apply_adam, npu_apply_adam_w, npu_fusion_attention  # noqa: E402, F401
@@ -30,8 +30,8 @@ from .npu.memory import erase_stream  # noqa: E402
 
 __version__ = version.__version__
 __all__ = [
-    "Format",
     "_C",
+    "Format",
     "contrib",
     "distributed",
     "empty_with_format",
@@ -46,6 +46,7 @@ __all__ = [
     "utils",
     "version",
 ]
+__all__ += _operators.names()
 
 _startup.register(npu)
 distributed._register()

@@ -123,7 +123,6 @@ def register() -> None:
     for constant in (npu.current_device, npu.is_available, npu.device_count, npu.is_bf16_supported):
         torch.compiler.assume_constant_result(constant)
     torch.compiler.assume_constant_result(npu.get_device_properties)
-    rules.torch_name_rule_map.append(
-        {"torch_npu.npu.streams.current_stream": variables.TorchInGraphFunctionVariable}
-    )
+    rules.torch_name_rule_map.append({"torch_npu.npu.streams.stream": variables.TorchInGraphFunctionVariable})
     rules.clear_lru_cache()
+    variables.UserDefinedClassVariable._in_graph_classes().update({npu.Event, npu.Stream})

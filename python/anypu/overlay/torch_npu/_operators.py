@@ -9,9 +9,17 @@ import torch
 _KEEP_PROB = 9
 
 
+def names() -> list[str]:
+    """The operators that are defined now."""
+    qualified = (name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
+    return sorted({name.removeprefix("npu::") for name in qualified if name.startswith("npu::")})
+
+
 def find(name: str) -> Any:
-    if not name.startswith("__") and torch._C._jit_get_schemas_for_operator(f"npu::{name}"):
-        return getattr(torch.ops.npu, name)
+    if not name.startswith("__") and (schemas := torch._C._jit_get_schemas_for_operator(f"npu::{name}")):
+        operator = getattr(torch.ops.npu, name)
+        operator.__doc__ = "\n".join([*map(str, schemas), "", "See anypu's docs/fused-operators.md."])
+        return operator
     message = f"module 'torch_npu' has no attribute '{name}'"
     if name.lstrip("_").startswith("npu_"):
         message += ": anypu lacks this operator. docs/fused-operators.md shows how to supply one."

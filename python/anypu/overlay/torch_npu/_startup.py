@@ -12,8 +12,9 @@ from anypu._native import C
 from anypu.npu._hooks import when_imported
 from anypu.npu._patches import apply_patches
 
-from . import version
+from . import _logging, version
 from .npu._format import Format
+from .profiler import _step_times
 from .utils.storage import _rebuild_npu_tensor
 
 
@@ -33,6 +34,8 @@ def register(device_module: ModuleType) -> None:
     )
     apply_patches()
     when_imported("torch.distributed.tensor", lambda _: importlib.import_module("torch_npu._sharding"))
+    _logging.configure()
+    _step_times.start_if_asked()
     atexit.register(_prepare_exit)
 
 

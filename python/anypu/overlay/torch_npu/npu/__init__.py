@@ -1,6 +1,9 @@
 """`torch.npu`: the device module."""
 
+import re
 from typing import Any
+
+import torch
 
 from . import _card, _device, _legacy_types, amp, graphs, memory, random, streams, utils
 from ._card import (
@@ -79,6 +82,7 @@ __all__ = [
     "amp",
     "are_compatible_impl_enabled",
     "can_device_access_peer",
+    "clear_npu_overflow_flag",
     "config",
     "conv",
     "current_blas_handle",
@@ -88,47 +92,46 @@ __all__ = [
     "device",
     "device_count",
     "device_of",
+    "disable_deterministic_with_backward",
+    "empty_virt_addr_cache",
+    "enable_deterministic_with_backward",
     "get_amp_supported_dtype",
     "get_autocast_dtype",
     "get_device_capability",
+    "get_device_limit",
     "get_device_name",
     "get_device_properties",
     "get_mm_bmm_format_nd",
     "get_soc_version",
+    "get_stream_limit",
+    "get_sync_debug_mode",
     "init",
+    "ipc_collect",
     "is_autocast_enabled",
     "is_available",
     "is_bf16_supported",
     "is_initialized",
     "is_jit_compile_false",
     "matmul",
+    "mstx",
+    "reset_stream_limit",
     "set_autocast_dtype",
     "set_autocast_enabled",
     "set_compile_mode",
     "set_deterministic_level",
     "set_device",
+    "set_device_limit",
     "set_mm_bmm_format_nd",
     "set_op_timeout_ms",
     "set_option",
     "set_stream",
-    "stream",
-    "synchronize",
-    "use_compatible_impl",
-    "clear_npu_overflow_flag",
-    "empty_virt_addr_cache",
-    "get_device_limit",
-    "get_stream_limit",
-    "ipc_collect",
-    "reset_stream_limit",
-    "set_device_limit",
     "set_stream_limit",
+    "set_sync_debug_mode",
+    "stream",
     "super_kernel_scope_begin",
     "super_kernel_scope_end",
-    "disable_deterministic_with_backward",
-    "enable_deterministic_with_backward",
-    "get_sync_debug_mode",
-    "set_sync_debug_mode",
-    "mstx",
+    "synchronize",
+    "use_compatible_impl",
     "utils",
 ]
 __all__ += memory.__all__
@@ -150,4 +153,9 @@ def __getattr__(name: str) -> Any:
         return is_initialized()
     if name == "default_generators":
         return random._all_generators()
+    if name == "sdp_kernel" or re.fullmatch(
+        r"enable_(flash|mem_efficient|math)_sdp|(flash|mem_efficient|math)_sdp_enabled", name
+    ):
+        # As on a card, these are PyTorch's own process-wide switches.
+        return getattr(torch.backends.cuda, name)
     raise AttributeError(f"anypu's torch.npu has no attribute {name!r}")

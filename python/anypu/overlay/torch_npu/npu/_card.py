@@ -18,6 +18,7 @@ _REASONS = {
     "it reads a card's hardware counters": "utilization",
     "the chip follows IEEE rules, so look for Inf and NaN instead": "get_npu_overflow_flag",
     "an allocator of one's own would have to call a card's driver": "change_current_allocator NPUPluggableAllocator",
+    "a card picks its own libraries and plans": "preferred_linalg_library",
     "later releases dropped it; use use_mem_pool": "MemPoolContext",
     "it bypasses a launch queue that only a card has": "SyncLaunchStream",
     "a recorded operator cannot be changed or signalled; capture the graph again": "ExternalEvent "

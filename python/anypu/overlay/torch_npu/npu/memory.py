@@ -15,9 +15,6 @@ from ._memory_tools import MemPool, memory_snapshot, memory_summary, use_mem_poo
 
 __all__ = [
     "MemPool",
-    "memory_snapshot",
-    "memory_summary",
-    "use_mem_pool",
     "caching_allocator_alloc",
     "caching_allocator_delete",
     "empty_cache",
@@ -33,8 +30,10 @@ __all__ = [
     "memory_allocated",
     "memory_cached",
     "memory_reserved",
+    "memory_snapshot",
     "memory_stats",
     "memory_stats_as_nested_dict",
+    "memory_summary",
     "reset_accumulated_host_memory_stats",
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
@@ -42,6 +41,7 @@ __all__ = [
     "reset_peak_host_memory_stats",
     "reset_peak_memory_stats",
     "set_per_process_memory_fraction",
+    "use_mem_pool",
 ]
 
 _record_memory_history = _memory_tools.record_memory_history

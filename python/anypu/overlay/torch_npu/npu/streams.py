@@ -67,6 +67,10 @@ class Event(torch.Event):
 
 
 def current_stream(device: DeviceLike = None) -> Stream:
+    if torch.compiler.is_dynamo_compiling():
+        # The one spelling that Dynamo can follow.
+        traced: Any = torch.accelerator.current_stream(*([] if device is None else [device]))
+        return traced
     index = existing_index(device)
     return Stream(stream_id=C.npu.current_stream_id(index), device_index=index, device_type=_NPU)
 
