@@ -1,4 +1,4 @@
-"""Step time and peak memory on `npu` over those on the CPU. Arguments select workloads by a part of their name."""
+"""Step time and peak memory on `npu` over the CPU's. Arguments select workloads by name."""
 
 import sys
 

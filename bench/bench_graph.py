@@ -4,6 +4,4 @@ from interleave import Side, compare
 
 if __name__ == "__main__":
     launched, replayed = compare("1,000 tiny adds", [Side("npu", ()), Side("npu", (), graphed=True)])
-    print(
-        f"\n1,000 tiny adds take {launched.median * 1e3:.2f} ms; a graph is {launched.over(replayed):.1f} times faster"
-    )
+    print(f"\na graph of 1,000 tiny adds is {launched.over(replayed):.1f} times faster than launching them")

@@ -1,4 +1,4 @@
-"""Adds `--npu=N`, `--npu-sanitize` and the `npu_ranks` marker. Unused, it imports nothing and changes nothing."""
+"""Adds `--npu=N`, `--npu-sanitize` and the `npu_ranks` marker. Unused, it changes nothing."""
 
 import os
 import sys

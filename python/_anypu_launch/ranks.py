@@ -1,4 +1,4 @@
-"""Runs one pytest test on several ranks. Each is a pytest process of its own, so fixtures and parameters work."""
+"""Runs one test on several ranks. Each is a pytest process, so fixtures and parameters work."""
 
 import contextlib
 import os

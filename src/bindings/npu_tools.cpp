@@ -5,6 +5,7 @@
 #include "npu/tools/compiled_kernel.h"
 #include "npu/tools/formats.h"
 #include "npu/tools/graph.h"
+#include "npu/tools/profiler.h"
 
 namespace anypu::bindings {
 namespace {
@@ -52,6 +53,7 @@ const Submodule kNpuTools("npu", [](py::module_& module) {
   module.def("physical_size", npu::physical_size);
   module.def("allow_internal_format", npu::allow_internal_format);
 
+  module.attr("has_profiler_timeline") = npu::can_profile();
   module.def("sync_debug_mode", [] { return npu::sync_debug_mode().load(); });
   module.def("set_sync_debug_mode", [](int mode) { npu::sync_debug_mode() = mode; });
 });

@@ -21,8 +21,8 @@ def enable(
 ) -> None:
     """Makes `npu` PyTorch's accelerator, and `torch_npu` importable, here and in child processes.
 
-    An option that is left out comes from the variable `ANYPU_<NAME>`, or else takes its default. A second call
-    does nothing, unless its options conflict with the first.
+    An option that is left out comes from the variable `ANYPU_<NAME>`, or else takes its default.
+    A second call does nothing, unless its options conflict with the first.
 
     Args:
         devices: From 1 to 32. The default is 1.

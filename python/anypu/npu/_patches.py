@@ -65,7 +65,7 @@ PATCHES = [
     ),
     Patch(
         "torch._inductor.scheduler",
-        "Inductor takes every device but the CPU for a GPU, and would reorder loops that its C++ kernels cannot.",
+        "Inductor takes any other device than the CPU for a GPU, and reorders loops that C++ kernels cannot.",
         _schedule_like_the_cpu,
     ),
     Patch(

@@ -121,8 +121,7 @@ void KernelCall::use_scratch(ScratchFill fill) {
   }
 }
 
-KernelResults KernelCall::run_kernel() const {
-  const OperatorInfo& info = plan_->info;
+KernelResults KernelCall::bind() const {
   KernelResults results;
   torch::jit::Stack& stack = results.values;
   stack.assign(arguments_.begin(), arguments_.end());
@@ -149,28 +148,46 @@ KernelResults KernelCall::run_kernel() const {
     if (std::exchange(copied_list, slot.argument) != slot.argument) argument = argument.toList().copy();
     argument.toList().set(slot.element, results.operands.back());
   }
+  return results;
+}
+
+void KernelCall::call_kernel(torch::jit::Stack& stack) const {
+  const OperatorInfo& info = plan_->info;
   if (info.generator_argument >= 0) stack[info.generator_argument] = host_generator_for(draw_);
   follow_thread_count(threads_);
   info.op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+}
+
+KernelResults KernelCall::run_kernel() const {
+  KernelResults results = bind();
+  call_kernel(results.values);
   return results;
 }
 
 void KernelCall::execute() {
   const KernelScope scope(/*inference=*/plan_->info.built_in);
   Lending lending;
-  if (adopted_) return deliver(*adopted_, lending);
+  if (adopted_) {
+    deliver(*adopted_, lending);
+    return;
+  }
   for (size_t i = 0; i < output_bases_.size(); ++i) {
     lending.lend(output_bases_[i], plan_->outputs[i].storage_bytes,
                  plan_->ordinals[i].load(std::memory_order_relaxed));
   }
-  deliver(run_kernel(), lending);
+  KernelResults results = bound_ ? *bound_ : bind();
+  auto reusable = replayed_ && !bound_ ? std::make_unique<KernelResults>(results) : std::move(bound_);
+  call_kernel(results.values);
+  // A kernel that moved or changed an alias has spoiled it.
+  if (deliver(results, lending) && reusable && std::ranges::none_of(plan_->slots, &Plan::Slot::flips_conj))
+    bound_ = std::move(reusable);
 }
 
 void KernelCall::run() {
   run_as_task([this] { execute(); });
 }
 
-void KernelCall::deliver(const KernelResults& results, const Lending& lending) const {
+bool KernelCall::deliver(const KernelResults& results, const Lending& lending) const {
   std::vector<std::pair<Destination, at::Tensor>> astray;
   const auto check = [&](const Destination& destination, const at::Tensor& result) {
     if (result.defined() && destination.holds(result)) return true;
@@ -194,6 +211,8 @@ void KernelCall::deliver(const KernelResults& results, const Lending& lending) c
       check({slot.layout, bindings_[i].base, bindings_[i].storage_offset}, results.operands[i]);
   }
 
+  if (astray.empty()) return true;
+
   // A result that landed in an output's memory moves out before anything is written there.
   const Lending plain_allocations;
   for (auto& [destination, result] : astray) {
@@ -201,6 +220,7 @@ void KernelCall::deliver(const KernelResults& results, const Lending& lending) c
     if (base == destination.base || lending.is_lent(base)) result = result.clone();
   }
   for (const auto& [destination, result] : astray) destination.receive(result);
+  return false;
 }
 
 }  // namespace anypu::npu

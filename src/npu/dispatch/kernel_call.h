@@ -24,7 +24,8 @@ class KernelCall final : public runtime::Task {
 
   // Names the memory of the plan's next output.
   void add_output(void* base) { output_bases_.push_back(base); }
-  // For a graph, which sets it anew before each replay.
+  // For a graph, which runs the call many times and sets the draw anew before each.
+  void prepare_for_replay() { replayed_ = true; }
   RandomDraw* draw() { return &draw_; }
   // Points the call at scratch memory instead, to try the kernel without its inputs.
   void use_scratch(ScratchFill fill);
@@ -46,7 +47,11 @@ class KernelCall final : public runtime::Task {
     at::Tensor host;
   };
 
-  void deliver(const KernelResults& results, const Lending& lending) const;
+  // The kernel's arguments, in the place of its results.
+  KernelResults bind() const;
+  void call_kernel(torch::jit::Stack& stack) const;
+  // Returns whether everything was already in its place.
+  bool deliver(const KernelResults& results, const Lending& lending) const;
 
   std::shared_ptr<const Plan> plan_;
   // Tensors are left out; lists of them are kept with empty places.
@@ -57,6 +62,9 @@ class KernelCall final : public runtime::Task {
   int threads_;
   std::vector<std::shared_ptr<void>> scratch_;
   std::unique_ptr<KernelResults> adopted_;
+  bool replayed_ = false;
+  // Aliases that a replay can use again.
+  std::unique_ptr<KernelResults> bound_;
 };
 
 }  // namespace anypu::npu

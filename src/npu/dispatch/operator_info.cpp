@@ -13,11 +13,9 @@ using Waits = OperatorInfo::Waits;
 
 // Where the operator's tags do not tell. docs/operators.md lists every operator that waits.
 const std::map<std::string_view, Waits> kWaitingOperators{
-    {"aten::index", Waits::kWithMask},
-    {"aten::_index_put_impl_", Waits::kWithMaskAndValues},
-    {"aten::_ctc_loss_backward", Waits::kAlways},
-    {"aten::segment_reduce", Waits::kAlways},
-    {"aten::_segment_reduce_backward", Waits::kAlways},
+    {"aten::index", Waits::kWithMask},        {"aten::_index_put_impl_", Waits::kWithMaskAndValues},
+    {"aten::_unique", Waits::kAlways},        {"aten::_ctc_loss_backward", Waits::kAlways},
+    {"aten::segment_reduce", Waits::kAlways}, {"aten::_segment_reduce_backward", Waits::kAlways},
 };
 
 const std::set<std::string_view> kTakeStepSizes{

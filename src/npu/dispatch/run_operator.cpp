@@ -125,6 +125,7 @@ void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
   }
   if (planned.results) call->adopt(std::move(*planned.results));
 
+  if (recording) call->prepare_for_replay();
   if (is_random && recording) recording->add_draw(call->draw(), generator_of(invocation), invocation.device);
 
   if (runtime::Runtime::operators_block() && !recording) {

@@ -100,6 +100,8 @@ const OnEnable kRegisterProfiler([] {
 
 }  // namespace
 
+bool can_profile() { return ANYPU_HAS_KINETO_PLUGINS != 0; }
+
 bool is_profiling() { return profiling.load(std::memory_order_relaxed); }
 
 std::unique_ptr<runtime::Task> profiled(const runtime::Stream& stream, std::unique_ptr<runtime::Task> task) {

@@ -4,6 +4,9 @@
 
 namespace anypu::npu {
 
+// Whether this PyTorch lets a profiler record the device at all.
+bool can_profile();
+
 // Whether a profiler is recording the device.
 bool is_profiling();
 

@@ -1,4 +1,4 @@
-"""Run by test_card_rules.py under --strict, once for each chip that stands for a card. One test for each rule."""
+"""Run by test_card_rules.py under --strict, once for each card. One test for each rule."""
 
 import re
 
@@ -174,6 +174,7 @@ def test_allocations_are_padded():
 
 
 def test_errors_end_with_the_vendors_line():
-    line = r"\n\[ERROR\] \d{4}-\d\d-\d\d-\d\d:\d\d:\d\d \(PID:\d+, Device:0, RankID:-1\) ERR01001 OPS invalid parameter$"
+    line = r"\n\[ERROR\] \d{4}-\d\d-\d\d-\d\d:\d\d:\d\d \(PID:\d+, "
+    line += r"Device:0, RankID:-1\) ERR01001 OPS invalid parameter$"
     with pytest.raises(RuntimeError, match=line):
         t(2) + torch.ones(2)

@@ -14,7 +14,8 @@ DRIVER = """
         model = wrap(torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(3))).npu())
         optimizer, losses = torch.optim.AdamW(model.parameters(), lr=0.01), []
         for step in range(3):
-            losses.append(model(torch.ones(4, 16).npu(non_blocking=True) * (step + dist.get_rank())).square().mean())
+            batch = torch.ones(4, 16).npu(non_blocking=True) * (step + dist.get_rank())
+            losses.append(model(batch).square().mean())
             losses[-1].backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -29,7 +30,8 @@ DRIVER = """
         anypu.npu.enable(devices=2, **options)
         torch.npu.set_device(rank)
         dist.init_process_group("hccl", store=dist.FileStore(store, 2), rank=rank, world_size=2)
-        losses = [train(lambda model: torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001)), train(shard)]
+        replicate = lambda model: torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001)
+        losses = [train(replicate), train(shard)]
         dist.barrier()
         if rank == 0:
             print(json.dumps(losses), flush=True)
@@ -37,7 +39,8 @@ DRIVER = """
     for options in [{}, {"sanitize": True}, *({"shuffle": seed} for seed in range(20))]:
         with tempfile.TemporaryDirectory() as folder:
             context = torch.multiprocessing.get_context("fork")
-            ranks = [context.Process(target=be_rank, args=(rank, folder + "/store", options)) for rank in range(2)]
+            store = folder + "/store"
+            ranks = [context.Process(target=be_rank, args=(rank, store, options)) for rank in range(2)]
             [rank.start() for rank in ranks]
             [rank.join() for rank in ranks]
             assert [rank.exitcode for rank in ranks] == [0, 0], options

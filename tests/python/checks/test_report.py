@@ -68,7 +68,8 @@ def test_one_file_holds_all_ranks_even_when_the_program_fails(tmp_path):
 
 def test_a_page_keeps_hostile_text_as_text_and_survives_a_kill(tmp_path):
     page, name = tmp_path / "out.HTML", '</script><b onload="é">\\\n'
-    code = f"import os, torch; exec(compile('torch.ones(1).npu().item()', {name!r}, 'exec')); os.kill(os.getpid(), 9)"
+    code = f"import os, torch; exec(compile('torch.ones(1).npu().item()', {name!r}, 'exec'))"
+    code += "; os.kill(os.getpid(), 9)"
     run_on(code, "--report", page, status=-signal.SIGKILL)
     text = page.read_text()
     assert "<b onload" not in text and not re.search(r"(src|href)=|innerHTML", text)

@@ -59,9 +59,10 @@ def check_module(info, dtype, most):
                 with always_queued(round_ == 1):
                     actual, expected = on_both(functools.partial(run_module, module, case))
                 random = draws_numbers(module, case)
-                # The fused cells of an accelerator round at other points than the CPU's formulas.
+                # On an accelerator PyTorch composes these differently, so they round at other points.
                 recurrent = isinstance(module, torch.nn.RNNBase | torch.nn.RNNCellBase)
-                assert_same(actual, expected, values=not random, roundings=16 if recurrent else None)
+                recomposed = recurrent or info.name == "nn.LinearCrossEntropyLoss"
+                assert_same(actual, expected, values=not random, roundings=16 if recomposed else None)
                 if random:
                     assert_same(run_module(module, case, "npu"), actual)
                 compared += 1

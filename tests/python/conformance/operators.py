@@ -130,7 +130,7 @@ def check_samples(op, dtype, most):
 
 
 def check_errors(op, most):
-    """What the CPU refuses, npu refuses with the same message: at the call, or at the next synchronization."""
+    """What the CPU refuses, npu refuses in the same words, at the call or at the next synchronization."""
     compared = 0
     for index, case in enumerate(list(op.error_inputs("cpu"))[:most]):
         errors = []

@@ -39,7 +39,8 @@ def test_ctrl_c_interrupts_every_wait():
             while True:
                 x * 2
 
-        waits = [torch.npu.synchronize, torch.npu.current_stream().synchronize, x.cpu, x.nonzero, fill_the_queue]
+        waits = [torch.npu.synchronize, torch.npu.current_stream().synchronize, fill_the_queue]
+        waits += [x.cpu, x.nonzero]
         waits += [lambda: x[0].item(), lambda: torch.npu.current_stream().record_event().synchronize()]
         waits += [torch.npu.empty_cache, lambda: torch.ones(3).npu(), waits_in_backward.backward]
         for wait in waits:
@@ -66,7 +67,7 @@ def test_ctrl_c_interrupts_every_wait():
 
 
 def test_exiting_with_work_queued_is_clean_100_times():
-    # Children of a parent that has not started the device may use it, which saves importing PyTorch each time.
+    # Children of a parent that has not started the device may use it, which saves importing PyTorch.
     code = """
         import os, sys, torch
         for round in range(100):

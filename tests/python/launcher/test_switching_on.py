@@ -35,7 +35,8 @@ def test_any_import_order_works(first):
 def test_the_overlay_looks_installed_and_loads_nothing_heavy():
     code = """
         import importlib.metadata, sys, torch, torch_npu
-        assert importlib.metadata.version("torch_npu") == torch_npu.__version__ == torch.__version__.split("+")[0]
+        release = torch.__version__.split("+")[0]
+        assert importlib.metadata.version("torch_npu") == torch_npu.__version__ == release
         assert torch.npu.get_device_name() == "Ascend910B3" and not torch.cuda.is_available()
         heavy = ["_dynamo", "_inductor", "distributed.tensor", "distributed.fsdp"]
         assert not [name for name in heavy if f"torch.{name}" in sys.modules]

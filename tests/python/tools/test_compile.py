@@ -22,9 +22,12 @@ def with_gradients(function, rows):
 def test_inductor_fuses_forward_and_backward_and_queues_its_kernels():
     compiled = torch.compile(block, dynamic=True, fullgraph=True)
     assert_close(with_gradients(compiled, 5), with_gradients(block, 5))
-    with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as profile:
-        with blocked_stream():
-            late = with_gradients(compiled, 77)
+    with (
+        torch.compiler.set_stance("fail_on_recompile"),
+        torch.profiler.profile() as profile,
+        blocked_stream(),
+    ):
+        late = with_gradients(compiled, 77)
     assert_close(late, with_gradients(block, 77))
     kernels = [event.name for event in profile.events() if event.device_type.name == "NPU"]
     assert sum(name.startswith("cpp_fused") for name in kernels) >= 3

@@ -7,6 +7,8 @@ import torch
 import torch_npu
 from support import blocked_stream
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.12", reason="a device timeline needs PyTorch 2.12")
+
 
 def test_torch_profiler_shows_when_each_stream_really_ran():
     x, side = torch.ones(200, 200, device="npu"), torch.npu.Stream()

@@ -4,11 +4,9 @@
 def _autoload() -> None:
     """PyTorch's entry point. Importing this module is all that it takes.
 
-    It stands above the imports because `import torch` calls it, even from the line below.
+    It stands above the imports because `import torch` calls it, even from the imports below.
     """
 
-
-import torch  # noqa: E402
 
 from anypu._native import C as _native  # noqa: E402
 

@@ -1,4 +1,4 @@
-"""The vendor's scheduler of attention and FFN workers. It imports, so that programs that only mention it run."""
+"""The vendor's scheduler of attention and FFN workers. It imports, and raises on use."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What Dynamo needs to know of the device, and the vendor's names for compilers. Loaded with `torch._dynamo`."""
+"""What Dynamo needs to know of the device, and the vendor's names for compilers."""
 
 import logging
 from collections.abc import Callable
@@ -48,7 +48,7 @@ class NpuInterface(DeviceInterface):
 
 
 def _replayed(module: torch.fx.GraphModule, _: object) -> Callable[..., Any]:
-    """Captures the module for each set of input sizes. Its outputs are copied out, so later calls leave them be."""
+    """Captures the module for each set of input sizes. Outputs are copied out, safe from later calls."""
     from functorch.compile import make_boxed_func
 
     captures: dict[object, tuple[npu.graphs.NPUGraph, list[Any], Any] | None] = {}

@@ -14,7 +14,8 @@ from anypu._native import C
 
 _ENTRY = """
 #include <cstring>
-template <typename T> static T from_word(uint64_t word) {{ T value; std::memcpy(&value, &word, 8); return value; }}
+template <typename T>
+static T from_word(uint64_t word) {{ T value; std::memcpy(&value, &word, 8); return value; }}
 extern "C" void anypu_entry(const uint64_t* words) {{ kernel({arguments}); }}
 """
 

@@ -6,7 +6,18 @@ import warnings
 
 import torch
 
-_NAMES = ["memory", "dispatch", "dispatch_time", "silent", "recovery", "op_plugin", "shmem", "env", "acl", "aclgraph"]
+_NAMES = [
+    "memory",
+    "dispatch",
+    "dispatch_time",
+    "silent",
+    "recovery",
+    "op_plugin",
+    "shmem",
+    "env",
+    "acl",
+    "aclgraph",
+]
 _LOGGERS = {"dispatch_time": "dispatch.time", "silent": "silent_check", "shmem": "symmetric_memory"}
 _OWN_VARIABLES = ("ANYPU_", "ASCEND_", "HCCL_", "NPU_", "PYTORCH_NPU_", "TASK_QUEUE_", "TORCH_NPU_")
 

@@ -18,10 +18,10 @@ from anypu.npu._hooks import when_imported
 
 from .. import npu
 
-_FACTORIES = """tensor as_tensor scalar_tensor empty empty_strided zeros ones full eye arange range linspace logspace
-    rand randn randint randperm normal empty_like zeros_like ones_like full_like rand_like randn_like randint_like
-    bartlett_window blackman_window hamming_window hann_window kaiser_window tril_indices triu_indices from_file
-    sparse_coo_tensor sparse_csr_tensor sparse_compressed_tensor"""
+_FACTORIES = """tensor as_tensor scalar_tensor empty empty_strided zeros ones full eye arange range
+    linspace logspace rand randn randint randperm normal empty_like zeros_like ones_like full_like rand_like
+    randn_like randint_like bartlett_window blackman_window hamming_window hann_window kaiser_window
+    tril_indices triu_indices from_file sparse_coo_tensor sparse_csr_tensor sparse_compressed_tensor"""
 _DEVICE_KEYWORDS = {"device", "device_type", "map_location", "device_id", "device_ids", "output_device"}
 # Libraries that choose a device themselves would take the CUDA path, which reads what an npu lacks.
 _PROBING_LIBRARIES = re.compile(r"(torch|transformers|accelerate|trl|peft)(\.|$)")

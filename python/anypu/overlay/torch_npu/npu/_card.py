@@ -1,4 +1,4 @@
-"""Names that drive a card's own hardware or toolkit. A hint is checked and stored; the rest raises and says why."""
+"""Names that drive a card's own hardware or toolkit. A hint is stored; the rest raises and says why."""
 
 import warnings
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _REASONS = {
     "it tests or resets a card's hardware": "stop_device restart_device check_uce_in_memory stress_detect",
     "it reads a card's hardware counters": "utilization",
     "the chip follows IEEE rules, so look for Inf and NaN instead": "get_npu_overflow_flag",
-    "an allocator of one's own would have to call a card's driver": "change_current_allocator NPUPluggableAllocator",
+    "it would have to call a card's driver": "change_current_allocator NPUPluggableAllocator",
     "a card picks its own libraries and plans": "preferred_linalg_library",
     "later releases dropped it; use use_mem_pool": "MemPoolContext",
     "it bypasses a launch queue that only a card has": "SyncLaunchStream",

@@ -31,7 +31,7 @@ def npu_format_cast(
     customize_dtype: object = None,
     input_dtype: object = None,
 ) -> torch.Tensor:
-    """Casts to a format, or to that of another tensor. Between base formats, the tensor itself is relabelled."""
+    """Casts to a format, or to that of another tensor. Between base formats, it relabels the tensor."""
     if customize_dtype is not None or input_dtype is not None:
         raise unsupported("npu_format_cast with a dtype", "it describes the tiles of a card's memory")
     return C.npu.cast_format(

@@ -10,8 +10,8 @@ _DTYPES = (torch.float32, torch.float16)
 
 
 class NpuFusedOptimizerBase(torch.optim.Optimizer):
-    """At first use, parameters that have gradients move into one float32 and one float16 buffer, and so do the
-    gradients. Other parameters never join."""
+    """At first use, parameters that have gradients move into one float32 and one float16 buffer, and so
+    do the gradients. Other parameters never join."""
 
     _bound_grads: dict[torch.Tensor, torch.Tensor] | None = None
 

@@ -96,7 +96,7 @@ class NpuFusedRMSpropTF(_OwnRule):
 
 
 class NpuFusedLamb(_OwnRule):
-    """LAMB without bias correction. With `use_global_grad_norm`, gradients are first clipped to a norm of 1."""
+    """LAMB without bias correction. With `use_global_grad_norm`, gradients are clipped to a norm of 1."""
 
     def __init__(
         self,

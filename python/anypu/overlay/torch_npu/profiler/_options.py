@@ -9,7 +9,8 @@ ProfilerActivity = enum.Enum("ProfilerActivity", "CPU NPU")
 HostSystem = enum.Enum("HostSystem", "CPU MEM DISK NETWORK OSRT")
 AiCMetrics = enum.Enum(
     "AiCMetrics",
-    "AiCoreNone PipeUtilization ArithmeticUtilization Memory MemoryL0 MemoryUB MemoryAccess ResourceConflictRatio L2Cache",
+    "AiCoreNone PipeUtilization ArithmeticUtilization Memory MemoryL0 MemoryUB MemoryAccess "
+    "ResourceConflictRatio L2Cache",
 )
 
 
@@ -27,7 +28,7 @@ class ExportType:
 
 @dataclass
 class _ExperimentalConfig:
-    """Chooses a card's hardware counters and file formats. It is stored; the files are text and hold timings only."""
+    """Chooses a card's hardware counters and file formats. It is stored and has no effect."""
 
     profiler_level: str = ProfilerLevel.Level0
     aic_metrics: AiCMetrics = AiCMetrics.PipeUtilization

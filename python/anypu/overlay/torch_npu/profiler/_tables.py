@@ -118,8 +118,9 @@ def write_tables(folder: Path, events: Any, with_memory: bool) -> None:
     )
     _write(
         folder / "operator_details.csv",
-        "Name,Input Shapes,Call Stack,Host Self Duration(us),Host Total Duration(us),Device Self Duration(us),"
-        "Device Total Duration(us),Device Self Duration With AICore(us),Device Total Duration With AICore(us)",
+        "Name,Input Shapes,Call Stack,Host Self Duration(us),Host Total Duration(us),"
+        "Device Self Duration(us),Device Total Duration(us),"
+        "Device Self Duration With AICore(us),Device Total Duration With AICore(us)",
         _operator_rows(events),
     )
     _write(

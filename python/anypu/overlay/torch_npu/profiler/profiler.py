@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from anypu._native import C
+
 from ._options import ProfilerActivity, _ExperimentalConfig
 from ._tables import write_tables
 
@@ -51,6 +53,8 @@ class profile:
                 "activities may hold only torch_npu.profiler.ProfilerActivity; using both.", stacklevel=2
             )
             chosen = set(ProfilerActivity)
+        if ProfilerActivity.NPU in chosen and not C.npu.has_profiler_timeline:
+            warnings.warn("This PyTorch cannot record the device's timeline; 2.12 can.", stacklevel=2)
         # Kernels take their names and steps from the host's operators, so those are always recorded.
         kinds = [torch.profiler.ProfilerActivity.CPU]
         kinds += [torch.profiler.ProfilerActivity.PrivateUse1] if ProfilerActivity.NPU in chosen else []
@@ -130,7 +134,7 @@ def tensorboard_trace_handler(
     analyse_flag: bool = True,
     async_mode: bool = False,
 ) -> Callable[[profile], None]:
-    """Writes the vendor's folder. There is no raw form to analyse later, so the tables are always written at once."""
+    """Writes the vendor's folder. There is no raw form to analyse later, so tables are written at once."""
 
     def write(profiler: profile) -> None:
         work = os.environ.get("ASCEND_WORK_PATH")

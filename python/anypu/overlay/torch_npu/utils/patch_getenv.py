@@ -1,1 +1,1 @@
-"""The vendor's module of this name wraps `os.getenv` to log every variable, secrets included. This one does not."""
+"""The vendor's wraps `os.getenv` to log every variable, secrets included. This one does not."""
