@@ -41,7 +41,7 @@ models: setup
 
 frameworks: setup
 	bash tests/frameworks/install.sh
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 build/frameworks/bin/python -m pytest -p pytest_timeout tests/frameworks
+	build/frameworks/bin/python -m pytest tests/frameworks
 
 lint: setup
 	clang-format --dry-run --Werror $(CXX_FILES)

@@ -1,11 +1,10 @@
 #!/usr/bin/env bash
-# Makes build/frameworks: an environment on top of .venv, since these frameworks pin older libraries.
+# Makes build/frameworks: an environment of its own, since these frameworks pin older libraries.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
-
-.venv/bin/python -m venv --without-pip build/frameworks
-echo "import site; site.addsitedir(r'''$(packages .venv)''')" >"$(packages build/frameworks)/development.pth"
-build/frameworks/bin/python -m pip install --quiet -r tests/frameworks/requirements.txt
-build/frameworks/bin/python -m pip install --quiet --no-deps llamafactory==0.9.5 torchaudio==2.11.0
+.venv/bin/python -m venv build/frameworks
+install() { build/frameworks/bin/python -m pip install --quiet --no-compile "$@"; }
+install "$(grep '^torch==' requirements-dev.txt)" scikit-build-core pytest pytest-timeout -r tests/frameworks/requirements.txt
+install --no-deps llamafactory==0.9.5 torchaudio==2.11.0
+install --no-deps --no-build-isolation -C wheel.cmake=false -e .

@@ -32,7 +32,9 @@ void note_host_sync(const char* operation) {
   note_finding(runtime::Rule::kHostSync, operation, "");
   TORCH_CHECK(sync_debug_mode() < 2, "called a synchronizing NPU operation: ", operation,
               pta_error(ErrorCode::kNotSupported));
-  if (sync_debug_mode() == 1) TORCH_WARN("called a synchronizing NPU operation: ", operation);
+  if (sync_debug_mode() == 1) {
+    TORCH_WARN("called a synchronizing NPU operation: ", operation);
+  }
 }
 
 std::atomic<int>& sync_debug_mode() {

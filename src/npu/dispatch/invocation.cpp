@@ -56,7 +56,7 @@ void Invocation::add_operand(const at::Tensor& tensor, int argument, int element
   const c10::Device where = tensor.device();
   const bool written = info.writes(argument, arguments);
   if (where.is_privateuseone()) {
-    if (device < 0) device = where.index();
+    if (device < 0) device = index_or_current(where.index());
     if (device != where.index()) stray = &tensor;
   } else if (!where.is_cpu() || written || (tensor.dim() > 0 && !info.arguments[argument].may_be_on_host)) {
     stray = &tensor;

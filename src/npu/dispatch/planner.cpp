@@ -92,6 +92,7 @@ std::shared_ptr<const Plan> plan_from_shapes(const Invocation& invocation, const
   const auto plan = std::make_shared<Plan>(invocation);
   if (invocation.info.shape_rule != nullptr) {
     std::vector<Layout> known;
+    known.reserve(relative.outputs.size());
     for (const Plan::Output& output : relative.outputs) known.push_back(output.layout);
     if (!invocation.info.shape_rule(invocation.arguments, known)) return nullptr;
     plan->results = relative.results;

@@ -103,7 +103,7 @@ const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size,
   if (self.sizes() != size || old_bytes == 0) reshape_and_grow(self, size, std::nullopt);
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   if (fills_fresh_memory()) at::native::fill_resize_deterministic_(self, old_bytes);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the signature is PyTorch's.
 }
 
 at::Tensor& set_storage(at::Tensor& self, at::Storage storage, int64_t offset, c10::IntArrayRef size,

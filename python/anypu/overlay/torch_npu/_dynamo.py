@@ -13,9 +13,9 @@ _log = logging.getLogger("torch_npu.aclgraph")
 
 
 class NpuInterface(DeviceInterface):
-    device = npu.device  # type: ignore[assignment]
-    Event = npu.Event  # type: ignore[assignment]
-    Stream = npu.Stream  # type: ignore[assignment]
+    device = npu.device
+    Event = npu.Event
+    Stream = npu.Stream
 
     class Worker:
         set_device = staticmethod(npu.set_device)
@@ -32,7 +32,10 @@ class NpuInterface(DeviceInterface):
     set_stream = staticmethod(npu.set_stream)
     synchronize = staticmethod(npu.synchronize)
     memory_allocated = staticmethod(npu.memory.memory_allocated)
-    get_compute_capability = staticmethod(npu.get_device_name)
+
+    @staticmethod
+    def get_compute_capability(device: torch.types.Device = None) -> str:
+        return npu.get_device_name(device)
 
     @staticmethod
     def _set_stream_by_id(stream_id: int, device_index: int, device_type: int) -> None:
@@ -49,7 +52,7 @@ class NpuInterface(DeviceInterface):
 
 def _replayed(module: torch.fx.GraphModule, _: object) -> Callable[..., Any]:
     """Captures the module for each set of input sizes. Outputs are copied out, safe from later calls."""
-    from functorch.compile import make_boxed_func
+    from torch._functorch.aot_autograd import make_boxed_func
 
     captures: dict[object, tuple[npu.graphs.NPUGraph, list[Any], Any] | None] = {}
 

@@ -4,6 +4,5 @@ import enum
 
 from .. import _dtypes
 
-DType = enum.IntEnum(
-    "DType", {name: code for name, code in vars(_dtypes).items() if not name.startswith("_")}
-)  # type: ignore[misc]
+_CODES = {name: code for name, code in vars(_dtypes).items() if not name.startswith("_")}
+DType = enum.IntEnum("DType", _CODES)  # type: ignore[misc]

@@ -77,11 +77,11 @@ def set_device(device: DeviceLike) -> None:
         C.npu.set_device(index)
 
 
-def exchange_device(index: int) -> int:
-    if index < 0:
+def exchange_device(device: int) -> int:
+    if device < 0:
         return -1
     previous = current_device()
-    C.npu.set_device(index)
+    C.npu.set_device(device)
     return previous
 
 

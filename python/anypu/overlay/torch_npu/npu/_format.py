@@ -17,7 +17,7 @@ class _NamedCode(enum.IntEnum):
 
 
 # Old checkpoints name this class by its path.
-Format: Any = _NamedCode("Format", C.npu.formats(), module=__name__)  # type: ignore[call-arg]
+Format: Any = _NamedCode("Format", C.npu.formats(), module=__name__)  # type: ignore[call-arg, arg-type]
 
 
 def get_npu_format(self: torch.Tensor) -> Any:
