@@ -15,7 +15,8 @@ namespace {
 // How long an exit that drops queued work waits for the tasks that are already running.
 constexpr std::chrono::seconds kAbandonPatience{10};
 
-Settings configured_settings;
+// Leaked, since the report's thread may outlive the statics.
+Settings& configured_settings = *new Settings();
 void (*start_callback)() = nullptr;
 std::atomic<Runtime*> running{nullptr};
 std::atomic<int> device_count_at_start{0};

@@ -1,5 +1,6 @@
 """Every change to PyTorch that no extension point allows. They apply only once the device is switched on."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from types import ModuleType
@@ -52,7 +53,23 @@ def _add_vendor_aliases(torch: ModuleType) -> None:
     importlib.import_module("torch_npu._aliases").add_to(torch)
 
 
+def _keep_encoders_dense(transformer: ModuleType) -> None:
+    original = transformer.TransformerEncoder.__init__
+
+    @functools.wraps(original)
+    def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        self.use_nested_tensor = False
+
+    transformer.TransformerEncoder.__init__ = initialize
+
+
 PATCHES = [
+    Patch(
+        "torch.nn.modules.transformer",
+        "In inference, TransformerEncoder turns padded batches into nested tensors, which npu lacks.",
+        _keep_encoders_dense,
+    ),
     Patch(
         "torch",
         "The vendor adds deprecated names to torch and torch.nn, which programs probe and call.",

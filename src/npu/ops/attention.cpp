@@ -6,6 +6,7 @@
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "npu/dispatch/registration.h"
 #include "npu/enable.h"
@@ -22,7 +23,10 @@ int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& v
   const int64_t choice =
       at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, causal, scale, grouped_heads);
   const bool fused = choice == static_cast<int64_t>(at::SDPBackend::flash_attention);
-  return fused ? static_cast<int64_t>(at::SDPBackend::overrideable) : choice;
+  // A compiler trusts the Meta kernel's strides, and only the CPU operator's are those of its kernel.
+  const bool traced =
+      c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE).has_value();
+  return fused && !traced ? static_cast<int64_t>(at::SDPBackend::overrideable) : choice;
 }
 
 auto fused_attention(const Tensor& query, const Tensor& key, const Tensor& value,

@@ -343,3 +343,24 @@ def attention_over_a_cache_that_is_being_filled(fixed):
     total = F.scaled_dot_product_attention(query, seen, seen).sum()
     synchronize()
     return total.item()
+
+
+@racy("written by npu::npu_rms_norm")
+def fused_operator_on_a_side_stream(fixed):
+    x, weight, side = ready(4, 8), ready(8), Stream()
+    with stream(side):
+        y = torch_npu.npu_rms_norm(x, weight)[0]
+    after(current_stream(), side, fixed)
+    return y.sum().item()
+
+
+@racy("read by graph replay")
+def graph_replayed_while_its_input_is_refilled(fixed):
+    x, side, graph = ready(), Stream(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        total = x.sum()
+    with stream(side):
+        x.fill_(2)
+    after(current_stream(), side, fixed)
+    graph.replay()
+    return total.item()

@@ -66,6 +66,14 @@ def test_rnn_cells_have_first_and_second_derivatives(cell):
     assert torch.autograd.gradcheck(model, x) and torch.autograd.gradgradcheck(model, x)
 
 
+def test_an_encoder_infers_on_a_padded_batch():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[3], [5]])
+    with torch.no_grad():
+        expected = model(x, src_key_padding_mask=padding)
+        assert_close(model.npu()(x.npu(), src_key_padding_mask=padding.npu()).cpu(), expected)
+
+
 def test_attention_is_fused_exactly_as_on_the_cpu():
     q, k = torch.randn(2, 4, 9, 8, requires_grad=True), torch.randn(2, 2, 11, 8, requires_grad=True)
     mask = torch.rand(9, 11) > 0.2

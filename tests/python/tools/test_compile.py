@@ -34,6 +34,16 @@ def test_inductor_fuses_forward_and_backward_and_queues_its_kernels():
     assert not [name for name in kernels if "softmax" in name and name.startswith("aten::")]
 
 
+def test_inductor_agrees_on_convolution_norms_and_attention():
+    encoder = torch.nn.TransformerEncoderLayer(36, 2, 8, 0.0, batch_first=True)
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.Flatten(2), encoder
+    ).npu()
+    x = torch.randn(2, 3, 8, 8, device="npu", requires_grad=True)
+    results = [(y, torch.autograd.grad(y.sin().sum(), x)) for y in (torch.compile(model)(x), model(x))]
+    assert_close(*results)
+
+
 @pytest.mark.parametrize("backend", ["npu", "npugraphs"])
 def test_the_vendors_back_ends_run(backend):
     torch.compiler.reset()
