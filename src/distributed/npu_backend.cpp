@@ -14,10 +14,10 @@ namespace {
 
 const c10::impl::DeviceGuardImplInterface& npu_guard() { return *c10::impl::getDeviceGuardImpl(npu::kNpu); }
 
-void order_streams(c10::Stream first, c10::Stream second) {
-  c10::Event event(npu::kNpu);
-  event.record(first);
-  event.block(second);
+std::shared_ptr<c10::Event> event_at_end_of(c10::Stream stream) {
+  auto event = std::make_shared<c10::Event>(npu::kNpu);
+  event->record(stream);
+  return event;
 }
 
 template <class Work>
@@ -41,7 +41,7 @@ void poll_until(const std::function<bool()>& done) {
   });
 }
 
-// Ends at a point of the group's stream.
+// Ends at a point of the stream that runs it.
 class StreamWork : public c10d::Work {
  public:
   StreamWork(const CommunicatorPtr& communicator, Job& job, c10::Stream stream)
@@ -52,11 +52,12 @@ class StreamWork : public c10d::Work {
 
   // Marks the end. A future made any later would also wait for the calls that have followed.
   void end_here(bool with_future) {
-    end_.record(stream_);
+    end_->record(stream_);
     if (with_future) make_stream_future();
   }
 
-  bool isCompleted() override { return end_.query(); }
+  const std::shared_ptr<c10::Event>& end() const { return end_; }
+  bool isCompleted() override { return end_->query(); }
 
   bool isSuccess() const override {
     const CommunicatorPtr communicator = communicator_.lock();
@@ -65,7 +66,7 @@ class StreamWork : public c10d::Work {
 
   void synchronize() override {
     ensure_end();
-    end_.block(npu_guard().getStream(stream_.device()));
+    end_->block(npu_guard().getStream(stream_.device()));
     forget_waited_work(*this);
   }
 
@@ -74,12 +75,12 @@ class StreamWork : public c10d::Work {
     synchronize();
     if (timeout > kNoTimeout) {
       const auto start = std::chrono::steady_clock::now();
-      poll_until([&] { return end_.query() || std::chrono::steady_clock::now() - start > timeout; });
-      TORCH_CHECK_WITH(DistBackendError, end_.query(), "wait() timed out after ",
+      poll_until([&] { return end_->query() || std::chrono::steady_clock::now() - start > timeout; });
+      TORCH_CHECK_WITH(DistBackendError, end_->query(), "wait() timed out after ",
                        collectives::format_seconds(timeout),
                        runtime::error_line(runtime::ErrorModule::kDist, runtime::ErrorCode::kTimeout));
     }
-    if (timeout > kNoTimeout || opType_ == c10d::OpType::BARRIER) end_.synchronize();
+    if (timeout > kNoTimeout || opType_ == c10d::OpType::BARRIER) end_->synchronize();
     return true;
   }
 
@@ -97,7 +98,7 @@ class StreamWork : public c10d::Work {
   virtual void ensure_end() {}
 
   const c10::Stream stream_;
-  c10::Event end_{npu::kNpu};
+  const std::shared_ptr<c10::Event> end_ = std::make_shared<c10::Event>(npu::kNpu);
 
  private:
   void make_stream_future() {
@@ -137,11 +138,11 @@ class TransferWork final : public StreamWork {
       if (pending_ && !pending_->mailbox().test(*transfer_)) return false;
     }
     ensure_end();
-    return end_.query();
+    return end_->query();
   }
 
   int sourceRank() const override {
-    end_.synchronize();
+    end_->synchronize();
     return transfer_->peer();
   }
 
@@ -177,48 +178,54 @@ const npu::OnEnable register_npu_backends([] {
 
 }  // namespace
 
-c10::Stream NpuBackend::stream_for(const Job& job) {
+c10::Stream NpuBackend::stream_for(const Job& job, bool blocking) {
   const c10::Device device =
       job.uses.empty() ? getBoundDeviceId().value_or(npu_guard().getDevice()) : job.uses[0].tensor.device();
-  auto known = streams_.find(device.index());
-  if (known == streams_.end())
-    known = streams_.emplace(device.index(), npu_guard().getNewStream(device, 0)).first;
-  const c10::Stream stream = known->second;
-  // The engine runs one collective at a time, even if the program moves to another device.
-  if (latest_stream_ && *latest_stream_ != stream) order_streams(*latest_stream_, stream);
-  latest_stream_ = stream;
-  order_streams(npu_guard().getStream(device), stream);
+  const c10::Stream callers = npu_guard().getStream(device);
+  c10::Stream stream = callers;
+  if (!blocking) {
+    auto known = streams_.find(device.index());
+    if (known == streams_.end())
+      known = streams_.emplace(device.index(), npu_guard().getNewStream(device, 0)).first;
+    stream = known->second;
+    event_at_end_of(callers)->block(stream);
+  }
+  if (latest_end_) latest_end_->block(stream);
   return stream;
 }
 
 WorkPtr NpuBackend::run(CommunicatorPtr communicator, Job job, bool blocking) {
   const std::lock_guard lock(stream_mutex_);
-  const c10::Stream stream = stream_for(job);
+  const c10::Stream stream = stream_for(job, blocking);
   auto work = c10::make_intrusive<StreamWork>(communicator, job, stream);
   launch_job(stream, job,
              [engine = std::move(communicator), routine = std::move(job.routine)] { routine.run(*engine); });
   work->end_here(/*with_future=*/!blocking);
-  // PyTorch's C++ callers take a call that is not asynchronous as waited for.
-  if (blocking) work->synchronize();
+  latest_end_ = work->end();
   return work;
 }
 
 WorkPtr NpuBackend::post(CommunicatorPtr communicator, Job job, collectives::Mailbox::Handle transfer) {
   const std::lock_guard lock(stream_mutex_);
-  const c10::Stream stream = stream_for(job);
+  const c10::Stream stream = stream_for(job, /*blocking=*/false);
   launch_job(stream, job, [communicator, transfer, staging = job.routine.staging, type = job.type] {
     staging.load();
     collectives::Mailbox& mailbox = communicator->mailbox();
     type == c10d::OpType::SEND ? mailbox.send(transfer) : mailbox.receive(transfer);
   });
+  latest_end_ = event_at_end_of(stream);
   return c10::make_intrusive<TransferWork>(std::move(communicator), std::move(job), stream,
                                            std::move(transfer));
 }
 
 void NpuBackend::drain() {
-  c10::Event end(npu::kNpu);
-  if (const std::lock_guard lock(stream_mutex_); latest_stream_) end.record(*latest_stream_);
-  poll_until([&] { return end.query(); });
+  std::vector<std::shared_ptr<c10::Event>> ends;
+  if (const std::lock_guard lock(stream_mutex_); latest_end_) {
+    ends.push_back(latest_end_);
+    // Transfers end on the group's streams, outside the chain of calls.
+    for (const auto& [device, stream] : streams_) ends.push_back(event_at_end_of(stream));
+  }
+  poll_until([&] { return std::ranges::all_of(ends, &c10::Event::query); });
 }
 
 HcclBackend::HcclBackend(GroupSpec spec, const Options& options)

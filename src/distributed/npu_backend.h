@@ -3,14 +3,15 @@
 #include <map>
 #include <variant>
 
+#include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 
 #include "distributed/engine_backend.h"
 
 namespace anypu::distributed {
 
-// `hccl` and `lccl`. All calls of a group run on a stream of its own, after the work that the caller's stream
-// had at the call. Waiting makes the caller's stream wait, not the host.
+// `hccl` and `lccl`. A blocking collective runs on the caller's stream. Other calls run on a stream of the
+// group's, after the work that the caller's had at the call. Waiting makes a stream wait, not the host.
 class NpuBackend : public EngineBackend {
  public:
   bool supportsCoalescing() const override { return true; }
@@ -23,12 +24,13 @@ class NpuBackend : public EngineBackend {
   WorkPtr post(CommunicatorPtr communicator, Job job, collectives::Mailbox::Handle transfer) override;
   void drain() override;
 
-  // The group's stream on the job's device, made to wait for the caller's.
-  c10::Stream stream_for(const Job& job);
+  // Where the job runs, made to wait for the caller's stream and for the group's previous call.
+  c10::Stream stream_for(const Job& job, bool blocking);
 
   std::mutex stream_mutex_;
   std::map<c10::DeviceIndex, c10::Stream> streams_;
-  std::optional<c10::Stream> latest_stream_;
+  // The end of the latest call. The engine runs one collective at a time, whichever streams they are on.
+  std::shared_ptr<c10::Event> latest_end_;
 };
 
 class HcclBackend final : public NpuBackend {
