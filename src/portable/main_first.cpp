@@ -37,6 +37,13 @@ void poll_until(const std::function<bool()>& done) {
   });
 }
 
+// The store lives in rank 0 or in its launcher, so its loss says nothing about any other rank.
+[[noreturn]] void raise_lost_store(const c10::DistError& error) {
+  C10_THROW_ERROR(Error, c10::str("dist.main_process_first: rank 0 died, or the store on its host cannot be "
+                                  "reached: ",
+                                  error.what_without_backtrace()));
+}
+
 }  // namespace
 
 MainFirst::MainFirst(bool local_only) {
@@ -125,7 +132,7 @@ std::optional<std::string> MainFirst::outcome_of(Main& main) {
     if (store_->check({key("outcome", main.rank)})) return store_->get_to_str(key("outcome", main.rank));
     return alive ? std::nullopt : std::optional<std::string>("died");
   } catch (const c10::DistError& error) {
-    return c10::str("died or cannot be reached: ", error.what_without_backtrace());
+    raise_lost_store(error);
   }
 }
 
@@ -170,6 +177,8 @@ void MainFirst::leave(const std::optional<std::string>& error) {
   heartbeat_ = {};
   try {
     store_->set(key("outcome", rank_), error ? "failed: " + *error : std::string(kSucceeded));
+  } catch (const c10::DistError& lost) {
+    if (!error) raise_lost_store(lost);
   } catch (const std::exception&) {
     if (!error) throw;
   }
