@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from anypu import _backends
 from anypu._native import C
+from anypu.npu._hooks import when_imported
 
 from .distributed_c10d import (
     _make_hccl_premul_sum,
@@ -15,6 +16,7 @@ from .distributed_c10d import (
     reinit_process_group,
 )
 from .parallel_store import ParallelStore, _rendezvous
+from .rpc import backend_registry as _rpc_backend
 
 __all__ = [
     "ParallelStore",
@@ -44,5 +46,6 @@ def _register() -> None:
     _backends.add("hccl", "npu", _create_hccl)
     _backends.add("lccl", "npu", _backends.plain_factory(C.distributed.ProcessGroupLCCL))
     dist.register_rendezvous_handler("parallel", _rendezvous)
+    when_imported("torch.distributed.rpc", _rpc_backend._register)
     for function in (is_hccl_available, reinit_process_group):
         setattr(dist, function.__name__, function)
