@@ -64,6 +64,48 @@ def _keep_encoders_dense(transformer: ModuleType) -> None:
     transformer.TransformerEncoder.__init__ = initialize
 
 
+def _pickle_as_handles(reductions: ModuleType) -> None:
+    ours = importlib.import_module("torch_npu.multiprocessing.reductions")
+    ours._register(reductions)
+
+
+def _refuse_shared_modules(module: ModuleType) -> None:
+    from anypu._native import C
+
+    original = module.Module.share_memory
+
+    @functools.wraps(original)
+    def share_memory(self: Any) -> Any:
+        if C.npu.has_vendor_limits() and any(weight.device.type == "npu" for weight in self.parameters()):
+            reason = (
+                "Module.share_memory is not supported on npu. A module can be sent to a process without it"
+            )
+            raise RuntimeError(reason + C.npu.error_line(0, 7))
+        return original(self)
+
+    module.Module.share_memory = share_memory
+
+
+def _limit_gather(dist: ModuleType) -> None:
+    ours = importlib.import_module("torch_npu.distributed.distributed_c10d")
+    for name in ("gather", "gather_object"):
+        setattr(dist, name, ours._with_gather_limits(getattr(dist, name)))
+
+
+def _differentiate_all_gather(functional: ModuleType) -> None:
+    original = functional._AllGatherBase.backward
+
+    def backward(ctx: Any, gradient: Any) -> Any:
+        if gradient.device.type != "npu":
+            return original(ctx, gradient)
+        dist = functional.dist
+        rows = gradient.new_empty(len(gradient) // dist.get_world_size(ctx.group), *gradient.shape[1:])
+        dist.reduce_scatter(rows, list(gradient.contiguous().split(len(rows))), group=ctx.group)
+        return None, rows, None
+
+    functional._AllGatherBase.backward = staticmethod(backward)
+
+
 PATCHES = [
     Patch(
         "torch.nn.modules.transformer",
@@ -84,6 +126,26 @@ PATCHES = [
         "torch._inductor.scheduler",
         "Inductor takes any other device than the CPU for a GPU, and reorders loops that C++ kernels cannot.",
         _schedule_like_the_cpu,
+    ),
+    Patch(
+        "torch.multiprocessing.reductions",
+        "reduce_tensor shares the memory of CUDA tensors, and takes any other device's for the CPU's.",
+        _pickle_as_handles,
+    ),
+    Patch(
+        "torch.nn.modules.module",
+        "The vendor refuses share_memory() for a module on npu, where PyTorch does nothing.",
+        _refuse_shared_modules,
+    ),
+    Patch(
+        "torch.distributed",
+        "The vendor replaces gather and gather_object with versions that have no group_dst, and warn.",
+        _limit_gather,
+    ),
+    Patch(
+        "torch.distributed.nn.functional",
+        "The backward of _all_gather_base refuses every back end that is not on a fixed list.",
+        _differentiate_all_gather,
     ),
     Patch(
         "torch._tensor",

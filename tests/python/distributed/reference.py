@@ -96,7 +96,12 @@ def all_gather_into_tensor(c):
 
 def gather(c):
     outputs = [c.blank() for _ in c.ranks] if c.rank == c.root else None
-    c.call(dist.gather, c.place(c.data(c.rank)), outputs, group_dst=c.root)
+    c.call(
+        dist.gather,
+        c.place(c.data(c.rank)),
+        outputs,
+        dst=dist.get_global_rank(c.group or dist.group.WORLD, c.root),
+    )
     return outputs, outputs and [c.data(source) for source in c.ranks]
 
 

@@ -1,5 +1,6 @@
 """What is particular to `hccl` and `lccl`: streams, the chip's rules, and the vendor's additions."""
 
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -34,6 +35,50 @@ def test_waiting_holds_the_stream_and_not_the_host(rank, size):
         assert not torch.npu.current_stream().query()
         dist.barrier()
     assert doubled.tolist() == [4] * 4
+
+
+@on_every_rank
+def test_calls_on_different_streams_keep_their_order_and_never_hold_the_host(rank, size):
+    tensors = [ones(count) for count in (1, 2, 3, 4)]
+    streams = [torch.npu.Stream() for _ in tensors]
+    torch.npu.synchronize()
+    if rank == 1:
+        dist.barrier()
+    for index, (tensor, stream) in enumerate(zip(tensors, streams, strict=True)):
+        with torch.npu.stream(stream):
+            torch.npu._sleep(20_000_000 if (index, rank) == (0, 1) else 0)
+            if work := dist.all_reduce(tensor, async_op=index == 2):
+                work.wait()
+    if rank == 0:
+        assert not any(stream.query() for stream in streams)
+        dist.barrier()
+    torch.npu.synchronize()
+    assert torch.cat(tensors).tolist() == [2] * 10
+
+
+@on_every_rank
+def test_gather_has_the_vendors_limits(rank, size):
+    gathered = [ones(1), ones(2)] if rank == 1 else None
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        dist.gather(ones(rank + 1) * (rank + 5), gathered, dst=1)
+    assert any("as an all-gather" in str(each.message) for each in warned) == (rank == 1)
+    assert rank == 0 or [part.tolist() for part in gathered] == [[5], [6, 6]]
+    with pytest.raises(TypeError, match="group_dst"):
+        dist.gather(ones(1), group_dst=0)
+    with pytest.raises(TypeError, match="group_dst"):
+        dist.gather_object(rank, group=dist.new_group(backend="hccl"), group_dst=0)
+    dist.gather(torch.ones(1), [torch.ones(1), torch.ones(1)] if rank == 0 else None, group_dst=0)
+
+
+@on_every_rank
+def test_the_backward_of_all_gather_sums(rank, size):
+    from torch.distributed.nn.functional import _all_gather_base
+
+    part = ones(1, 2).requires_grad_()
+    weights = torch.tensor([[1.0, 2], [3, 4]]).npu() * (rank + 1)
+    (_all_gather_base(ones(2, 2), part) * weights).sum().backward()
+    assert part.grad.tolist() == [[[3, 6]], [[9, 12]]][rank]
 
 
 @on_every_rank

@@ -1,7 +1,9 @@
 """The functions that the vendor adds to PyTorch's collectives."""
 
+import functools
+import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -60,6 +62,28 @@ def all_gather_into_tensor_uneven(
     if not _takes_part("all_gather_into_tensor_uneven", group, output, input):
         return None
     return dist.all_gather(_split_rows(output, output_split_sizes, group), input, group, async_op)
+
+
+def _with_gather_limits(gather: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(gather)
+    def limited(*arguments: Any, **keywords: Any) -> Any:
+        given = inspect.signature(gather).bind(*arguments, **keywords).arguments
+        group = given.get("group") or dist.group.WORLD
+        if C.npu.has_vendor_limits() and isinstance(group, dist.ProcessGroup):
+            tensor = given.get("tensor")
+            device = distributed_c10d._get_object_coll_device(group) if tensor is None else tensor.device
+            if torch.device(device).type == "npu":
+                if given.get("group_dst") is not None:
+                    raise TypeError(
+                        f"{gather.__name__}() on npu takes no group_dst; give the global rank as dst"
+                    )
+                if dist.get_rank() == (given.get("dst") or 0):
+                    warnings.warn(
+                        "A card runs gather as an all-gather, which needs memory on every rank", stacklevel=2
+                    )
+        return gather(*arguments, **keywords)
+
+    return limited
 
 
 def _takes_part(name: str, group: dist.ProcessGroup | None, *tensors: torch.Tensor) -> bool:

@@ -100,4 +100,5 @@ def empty_virt_addr_cache() -> None:
 
 
 def ipc_collect() -> None:
-    """A hint without effect: no memory is held for other processes."""
+    """Frees tensors that were kept only for other processes, if those have let go of them or died."""
+    C.npu.collect_returned_storages()

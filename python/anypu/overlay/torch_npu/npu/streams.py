@@ -1,15 +1,17 @@
 """Streams and events. They are PyTorch's generic ones, with the vendor's names added."""
 
+import struct
 from typing import Any
 
 import torch
 
 from anypu._native import C
 
-from ..utils._error_code import unsupported
+from ..utils._error_code import ErrCode, pta_error
 from ._device import DeviceLike, current_device, existing_index, init
 
 _NPU = torch._C._autograd.DeviceType.PrivateUse1.value
+_IPC_HANDLE = struct.Struct("iiQ")
 
 
 class Stream(torch.Stream):
@@ -36,6 +38,12 @@ class Stream(torch.Stream):
         event.record(self)
         return event
 
+    def wait_event(self, event: torch.Event) -> None:
+        if isinstance(event, _InterprocessEvent):
+            event.wait(self)
+        else:
+            super().wait_event(event)
+
     def set_data_preprocess_stream(self, is_data_preprocess_stream: bool = False) -> None:
         """A hint to a card's scheduler. It is stored and has no effect."""
         self._is_data_preprocess_stream = is_data_preprocess_stream
@@ -51,8 +59,20 @@ class Event(torch.Event):
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> "Event":
         if interprocess:
-            raise unsupported("Event(interprocess=True)", "events cannot be shared between processes")
+            if enable_timing:
+                raise RuntimeError("An interprocess event cannot be timed" + pta_error(ErrCode.PARAM))
+            return _InterprocessEvent.of(C.npu.SharedEvent())
         return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
+
+    def ipc_handle(self) -> bytes:
+        """What `from_ipc_handle` takes in another process, for as long as this event lives."""
+        raise RuntimeError("Only an Event(interprocess=True) can be shared" + pta_error(ErrCode.PARAM))
+
+    @classmethod
+    def from_ipc_handle(cls, device: DeviceLike, ipc_handle: bytes) -> "Event":
+        if len(ipc_handle) != _IPC_HANDLE.size:
+            raise ValueError("This is not the handle of an npu event" + pta_error(ErrCode.VALUE))
+        return _InterprocessEvent.of(C.npu.SharedEvent(_IPC_HANDLE.unpack(ipc_handle)))
 
     def elapsed_time(self, end_event: torch.Event) -> float:
         """Milliseconds from this event to the other."""
@@ -64,6 +84,38 @@ class Event(torch.Event):
 
     def __repr__(self) -> str:
         return f"<torch_npu.npu.Event {f'{self.npu_event:#x}' if self.npu_event else 'uninitialized'}>"
+
+
+class _InterprocessEvent(Event):
+    """Stands for the latest record of any process. It is recorded as a plain event too, for the sanitizer."""
+
+    _shared: Any
+
+    @classmethod
+    def of(cls, shared: Any) -> "_InterprocessEvent":
+        event = torch.Event.__new__(cls, "npu")
+        event._shared = shared
+        return event
+
+    def ipc_handle(self) -> bytes:
+        return _IPC_HANDLE.pack(*self._shared.address())
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        stream = current_stream() if stream is None else stream
+        super().record(stream)
+        self._shared.record(stream)
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        stream = current_stream() if stream is None else stream
+        super().wait(stream)
+        self._shared.block(stream)
+
+    def query(self) -> bool:
+        return self._shared.query() and super().query()
+
+    def synchronize(self) -> None:
+        super().synchronize()
+        self._shared.synchronize()
 
 
 def current_stream(device: DeviceLike = None) -> Stream:

@@ -1,0 +1,1 @@
+"""Passes npu tensors and events to other processes through `torch.multiprocessing`."""
