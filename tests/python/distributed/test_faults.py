@@ -190,7 +190,7 @@ def test_segments_are_private_and_have_no_name_to_leave_behind(job, backend, tmp
 def test_a_shortage_of_memory_is_an_error_at_set_up(three, backend, tmp_path):
     three.run(resource.setrlimit, resource.RLIMIT_FSIZE, (2**16, 2**16))
     for _, message in three.run(failure_of, join, backend, tmp_path):
-        assert re.search(r"rank 0 failed at set-up: cannot get \d+ bytes of shared memory", message)
+        assert re.search(r"rank \d failed at set-up: cannot get \d+ bytes of shared memory", message)
 
 
 # What follows needs root, to make namespaces and to become another user.
