@@ -50,7 +50,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Reduction:
         raise RuntimeError(
             "Autograd cannot cross processes, so send a non-leaf npu tensor's detach() instead"
         )
-    torch.utils.hooks.warn_if_has_hooks(tensor)  # type: ignore[no-untyped-call]
+    torch.utils.hooks.warn_if_has_hooks(tensor)
     plain = tensor.resolve_conj().resolve_neg()
     storage = plain.untyped_storage()
     handle = C.npu.lend_storage(storage) if storage.nbytes() and storage.data_ptr() else None
