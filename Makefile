@@ -33,6 +33,7 @@ test: setup
 
 conformance: setup
 	cd tests/python && anypu run --chip generic python -m conformance.run
+	pip install --quiet -r requirements-models.txt && python tests/python/numerics/exhaustive.py
 
 # Real models from transformers, some of them downloaded.
 models: setup

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "npu/checks/faults.h"
 #include "npu/checks/source_line.h"
 #include "npu/device.h"
 #include "npu/enable.h"
@@ -106,6 +107,7 @@ c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes, bool blank
   const c10::Device device = npu_device(stream.device());
   if (bytes == 0) return {nullptr, nullptr, free_block, device};
   try {
+    if (faults_armed()) fail_allocation_if_due(stream.device(), bytes);
     runtime::Block* block =
         runtime_device(stream.device()).allocator().allocate(bytes, stream, pool_for(stream));
     tell_profiler(block->address, static_cast<int64_t>(block->size), stream);

@@ -1,5 +1,6 @@
 #include "npu/launch.h"
 
+#include "npu/checks/faults.h"
 #include "npu/checks/findings.h"
 #include "npu/checks/source_line.h"
 #include "npu/kernel_warnings.h"
@@ -22,6 +23,7 @@ void announce(const runtime::Stream& stream, const char* name, c10::ArrayRef<Acc
 
 void launch_task(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,
                  std::unique_ptr<runtime::Task> task, WorkSize size) {
+  if (faults_armed()) task = with_faults(stream, name, accesses, std::move(task));
   task->name = name;
   if (Recording* recording = Recording::of(stream)) return recording->add(std::move(task), accesses);
   announce(stream, name, accesses, task->may_block);
@@ -39,6 +41,7 @@ void launch_and_wait(const runtime::Stream& stream, const char* name, c10::Array
   stream.synchronize();
   issue_kernel_warnings();
   auto task = runtime::make_task(work);
+  if (faults_armed()) task = with_faults(stream, name, accesses, std::move(task));
   task->name = name;
   profiled(stream, std::move(task))->run();
 }
@@ -53,7 +56,7 @@ void look_for_races(const runtime::Stream& stream, const char* name, std::span<c
 }
 
 bool may_run_unannounced(const runtime::Stream& stream) {
-  return stream.sanitizer() == nullptr && stream.capture() == nullptr && !is_profiling();
+  return stream.sanitizer() == nullptr && stream.capture() == nullptr && !is_profiling() && !faults_armed();
 }
 
 void run_as_task(c10::function_ref<void()> work) {

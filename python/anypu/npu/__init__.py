@@ -5,7 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-__all__ = ["enable", "is_enabled"]
+from ._faults import inject_fault
+
+__all__ = ["enable", "inject_fault", "is_enabled"]
 
 
 def enable(

@@ -14,6 +14,8 @@ _native.npu.enable({})
 
 from . import _C, _operators, _startup, contrib, distributed, npu, optim, profiler, utils, version  # noqa: E402
 from ._dtypes import *  # noqa: E402, F403
+from ._numerics import HiFloat8Tensor, matmul_checksum  # noqa: E402
+from ._numerics import monitor_if_asked as _monitor_if_asked  # noqa: E402
 from ._operators import find as __getattr__  # noqa: E402, F401
 from ._operators import npu_apply_adam, npu_apply_adam_w, npu_fusion_attention  # noqa: E402, F401
 from .npu._format import (  # noqa: E402
@@ -30,12 +32,14 @@ __version__ = version.__version__
 __all__ = [
     "_C",
     "Format",
+    "HiFloat8Tensor",
     "contrib",
     "distributed",
     "empty_with_format",
     "erase_stream",
     "get_npu_format",
     "get_storage_size",
+    "matmul_checksum",
     "npu",
     "npu_format_cast",
     "npu_format_cast_",
@@ -48,4 +52,5 @@ __all__ += _operators.names()
 
 _startup.register(npu)
 distributed._register()
+_monitor_if_asked()
 _startup.transfer_if_asked()

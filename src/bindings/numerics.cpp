@@ -1,0 +1,76 @@
+#include "anypu/check_matmul.h"
+#include "bindings/submodule.h"
+#include "npu/checks/faults.h"
+#include "numerics/detector.h"
+#include "numerics/instruction_set.h"
+#include "tensor_numerics/vendor_checksum.h"
+
+namespace anypu::bindings {
+namespace {
+
+// Enumerations cross as their positions, and anomalies as tuples, which the Python side names.
+py::tuple anomaly_tuple(const numerics::Anomaly& a) {
+  return py::make_tuple(a.source, a.seconds, a.value, a.previous, a.mean, a.seen, a.learned);
+}
+
+py::object observe_gradient(numerics::Detector& detector, const std::string& source, double value,
+                            double seconds) {
+  const numerics::Observation observation = detector.observe(source, value, seconds);
+  if (!observation.counted) return py::none();
+  py::list alarm;
+  for (const numerics::Anomaly& anomaly : observation.alarm) alarm.append(anomaly_tuple(anomaly));
+  return py::make_tuple(anomaly_tuple(*observation.counted), alarm);
+}
+
+py::tuple check_matmul_released(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c,
+                                int precision) {
+  MatmulCheck check;
+  {
+    const py::gil_scoped_release release;
+    check = check_matmul(a, b, c, precision < 0 ? std::nullopt : std::optional(MatmulPrecision(precision)));
+  }
+  return py::make_tuple(check.rows, check.columns, check.unchecked);
+}
+
+const Submodule kNumerics("numerics", [](py::module_& module) {
+  using numerics::Detector;
+  using numerics::DetectorSettings;
+  module.def("widest_instruction_set",
+             [] { return static_cast<int>(numerics::available_instruction_sets().back()); });
+  module.def("use_instruction_set",
+             [](int set) { numerics::use_instruction_set(numerics::InstructionSet(set)); });
+  module.def("check_matmul", check_matmul_released);
+  module.def("matmul_checksum", tensor_numerics::matmul_checksum, py::call_guard<py::gil_scoped_release>());
+
+  py::class_<DetectorSettings>(module, "DetectorSettings")
+      .def(py::init())
+      .def("read", [](DetectorSettings& settings,
+                      const std::string& text) { return numerics::read_detector_settings(text, settings); })
+      .def_readonly("enable", &DetectorSettings::enable)
+      .def_readonly("grad_sample_interval", &DetectorSettings::grad_sample_interval);
+  py::class_<Detector>(module, "Detector")
+      .def(py::init<const DetectorSettings&>())
+      .def("observe", observe_gradient)
+      .def("begin_checksum_period", &Detector::begin_checksum_period)
+      .def("in_checksum_period", &Detector::in_checksum_period);
+
+  py::class_<npu::Fault, std::shared_ptr<npu::Fault>>(module, "Fault")
+      .def(py::init([](int kind, int device, const std::string& operation, int64_t after, int64_t count,
+                       int64_t element, std::optional<int> bit) {
+        auto fault = std::make_shared<npu::Fault>();
+        fault->kind = npu::Fault::Kind(kind);
+        fault->device = device;
+        fault->operation = operation;
+        fault->after = after;
+        fault->count = count;
+        fault->element = element;
+        fault->bit = bit;
+        npu::arm_fault(fault);
+        return fault;
+      }))
+      .def("disarm", npu::disarm_fault)
+      .def("fired", [](const npu::Fault& fault) { return fault.fired.load(); });
+});
+
+}  // namespace
+}  // namespace anypu::bindings

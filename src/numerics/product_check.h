@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+// Checks a matrix product in quadratic time. docs/silent-corruption.md derives the threshold.
+namespace anypu::numerics {
+
+// One of its two strides must be 1.
+struct Matrix {
+  const float* data;
+  int64_t rows;
+  int64_t columns;
+  int64_t row_stride;
+  int64_t column_stride;
+
+  float at(int64_t row, int64_t column) const { return data[row * row_stride + column * column_stride]; }
+  Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+};
+
+// How the product was computed. Sums are taken to be float32.
+struct Arithmetic {
+  // The unit roundoff of the format that operands or partial sums were cut to, or 0.
+  double operand_roundoff;
+  double result_roundoff;
+  double least_normal_result;
+  double largest_result;
+};
+
+// A line is unchecked if it holds a NaN or an infinity that the operands explain.
+enum class Verdict : uint8_t { kSound, kSuspect, kUnchecked };
+
+// Calls `work` on ranges that cover [0, count), perhaps on several threads. An index costs `cost` elements.
+using ParallelFor =
+    std::function<void(int64_t count, int64_t cost, const std::function<void(int64_t, int64_t)>& work)>;
+
+// Gives a verdict on each row and each column of c, the claimed a @ b.
+void check_product(const Matrix& a, const Matrix& b, const Matrix& c, const Arithmetic& arithmetic,
+                   const ParallelFor& parallel_for, Verdict* rows, Verdict* columns);
+
+}  // namespace anypu::numerics
