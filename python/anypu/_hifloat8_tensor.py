@@ -155,6 +155,9 @@ class HiFloat8Tensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        # Inference mode delivers composites such as `to` whole, and they only may be views.
+        if func.is_view and (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return parts
         first = args[0] if args else None
         if isinstance(first, HiFloat8Tensor):
             if func is _aten.copy_.default:
@@ -166,9 +169,11 @@ class HiFloat8Tensor(torch.Tensor):
                 )
             if func.is_view or func in _COPIES_OF_BYTES:
                 result = func(first._data, *args[1:], **kwargs)
-                return tree_map_only(
-                    torch.Tensor, lambda data: first._wrap(data, first.dtype, first._scale), result
-                )
+                # A view is an inference tensor only if its base is.
+                with torch.inference_mode(first.is_inference() if func.is_view else result.is_inference()):
+                    return tree_map_only(
+                        torch.Tensor, lambda data: first._wrap(data, first.dtype, first._scale), result
+                    )
 
         plain_args, plain_kwargs = tree_map_only(HiFloat8Tensor, HiFloat8Tensor._decoded, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
@@ -192,7 +197,7 @@ class HiFloat8Tensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _rebuild_v1, (type(self), self._data, self.dtype, self._scale, self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"HiFloat8Tensor(data={self._decoded()})"
 
 

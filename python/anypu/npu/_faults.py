@@ -46,9 +46,7 @@ def _launch_name(operator: object) -> str:
         known = [overload for overload in overloads if torch._C._dispatch_has_kernel(overload)]
         own = [overload for overload in known if overload == name or not overload.endswith("out")]
         if all(has_kernel(overload, "CompositeImplicitAutograd") for overload in own):
-            raise ValueError(
-                f"{name} is composed of other operators. Name one of those, such as mm or addmm."
-            )
+            raise ValueError(f"{name} is composed of other operators. Name one of those, such as mm.")
         return name
     raise ValueError(f"There is no operator named {text!r}.")
 

@@ -84,6 +84,11 @@ def test_any_strides(device):
         assert torch.equal(decode(view(encode(x))).cpu(), VALUES[wanted.long()].float())
 
 
+def test_the_vendors_cast_encodes():
+    x = torch.tensor([1, -16, 1e9], device="npu")
+    assert torch_npu.npu_dtype_cast(x, torch_npu.hifloat8).tolist() == [0x08, 0xC0, 0x6F]
+
+
 def test_meta_kernels_and_bad_arguments():
     x = torch.empty(3, 4, device="meta").t()
     assert (encode(x).dtype, decode(encode(x), torch.half).stride()) == (torch.uint8, x.stride())
@@ -129,6 +134,14 @@ def test_views_stay_hifloat8_and_writes_are_encoded(kind):
     tensor[1:, 2] = 17
     assert tensor.tolist()[:2] == [[1] * 6, [1, 1, 16, 1, 1, 1]]
     assert torch.equal(torch.empty_like(x).copy_(tensor), kind.to_hifloat8(x).copy_(tensor).cpu())
+
+
+def test_inference_mode(kind):
+    outside = kind.to_hifloat8(torch.eye(3))
+    with torch.inference_mode():
+        for tensor in [outside, kind.to_hifloat8(torch.eye(3))]:
+            assert type(tensor.t().reshape(-1)) is kind and tensor.to(torch.half).dtype == torch.half
+            assert torch.nn.functional.linear(tensor, tensor).tolist() == torch.eye(3).tolist()
 
 
 def test_gradients_pass_straight_through(kind):

@@ -1,11 +1,13 @@
 #include <ATen/ops/dropout.h>
 
+#include "anypu/hifloat8.h"
 #include "npu/fused/operator.h"
 
 namespace anypu::npu::fused {
 namespace {
 
 constexpr double kFastGeluSlope = 1.702;
+constexpr int64_t kHiFloat8Code = 290;
 
 void compute_fast_gelu(const Call& call) {
   const Tensor x = as_float(call.tensor("self"));
@@ -46,6 +48,7 @@ const Define kFastGeluBackward({
 const Define kDtypeCast({
     .schema = "npu_dtype_cast(Tensor self, ScalarType dtype) -> Tensor",
     .prepare = [](const Call& call) -> Values {
+      if (call.integer("dtype") == kHiFloat8Code) return {hifloat8::encode(call.floating("self"))};
       return {call.tensor("self").to(call.dtype("dtype"), /*non_blocking=*/false, /*copy=*/true)};
     },
 });
