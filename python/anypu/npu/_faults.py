@@ -64,8 +64,8 @@ def inject_fault(
     """Arms a fault on one npu device.
 
     Args:
-        kind: "bit_flip" corrupts a result silently. "allocation" raises `torch.OutOfMemoryError`. "launch" drops
-            an operator's work, and the next synchronization raises.
+        kind: "bit_flip" corrupts a result silently. "allocation" raises `torch.OutOfMemoryError`. "launch"
+            drops an operator's work, and the next synchronization raises.
         operator: Such as "mm", "aten::add.Tensor" or `torch.ops.aten.mm`. By default, any launch.
         device: By default, the current one.
         after: How many matching launches or allocations pass first.
