@@ -95,7 +95,7 @@ def test_a_llamafactory_fine_tune(tmp_path):
         "template": "default",
     }
     job |= {"max_steps": 8, "logging_steps": 1, "learning_rate": 0.01, "bf16": True, "report_to": "none"}
-    (tmp_path / "job.json").write_text(json.dumps(job, default=str))
-    output = run_tool("llamafactory-cli", "train", tmp_path / "job.json", ANYPU_DEVICES="1")
+    (tmp_path / "job.yaml").write_text(json.dumps(job, default=str))
+    output = run_tool("llamafactory-cli", "train", tmp_path / "job.yaml", ANYPU_DEVICES="1")
     history = json.loads((tmp_path / "out" / "trainer_state.json").read_text())["log_history"]
     assert "device: npu:0" in output and history[-2]["loss"] < history[0]["loss"] - 0.5
