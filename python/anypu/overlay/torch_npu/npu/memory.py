@@ -109,6 +109,8 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
 
 
 def empty_cache() -> None:
+    if is_initialized():
+        C.npu.collect_returned_storages()
     torch.accelerator.empty_cache()
 
 
