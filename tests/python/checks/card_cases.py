@@ -164,7 +164,7 @@ def test_a_dtype_that_the_card_lacks(dtype):
 )
 def test_sparse_tensors_are_refused(make):
     with pytest.raises(NotImplementedError, match="sparse"):
-        make()
+        make().sum()
 
 
 def test_allocations_are_padded():
