@@ -8,7 +8,7 @@ if(NOT ANYPU_WITH_TORCH)
   return()
 endif()
 
-# libanypu: everything but the bindings. Loading it changes nothing in PyTorch.
+# libanypu: everything but the bindings. Loading it switches nothing on.
 add_library(anypu SHARED)
 add_library(anypu::anypu ALIAS anypu)
 anypu_add_sources(anypu portable distributed npu tensor_numerics)
