@@ -7,6 +7,8 @@ import socket
 import sys
 from pathlib import Path
 
+from .environment import OVERLAY
+
 
 def resolve(command: list[str], ranks: int | None) -> list[str]:
     """Returns the full argument list. Raises ValueError if there is nothing by that name."""
@@ -39,7 +41,8 @@ def threads_per_rank(ranks: int) -> int:
 
 def _find_program(name: str) -> str | None:
     # `.venv/bin/anypu run pytest` means that environment's pytest, even when it is not activated.
-    return shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+    folders = [str(OVERLAY / "bin"), str(Path(sys.executable).parent), *os.get_exec_path()]
+    return shutil.which(name, path=os.pathsep.join(folders))
 
 
 def _free_port() -> int:

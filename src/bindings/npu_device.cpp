@@ -3,6 +3,7 @@
 
 #include "anypu/npu.h"
 #include "bindings/submodule.h"
+#include "npu/autograd_threads.h"
 #include "npu/checks/documented_limits.h"
 #include "npu/device.h"
 #include "npu/dispatch/plan.h"
@@ -24,6 +25,8 @@ void bind_npu_lifetime(py::module_& module) {
   module.def("started", &Runtime::started);
   module.def("in_bad_fork", &Runtime::in_bad_fork);
   module.def("prepare_exit", &Runtime::prepare_exit);
+  module.def("settle_autograd_threads", &npu::settle_autograd_threads,
+             py::call_guard<py::gil_scoped_release>());
   module.def("error_line", [](int part, int code) {
     return runtime::error_line(static_cast<runtime::ErrorModule>(part),
                                static_cast<runtime::ErrorCode>(code));

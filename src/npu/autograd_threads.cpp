@@ -1,8 +1,13 @@
 #include "npu/autograd_threads.h"
 
+#include <future>
+#include <thread>
+
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
 
-#include "runtime/runtime.h"
+#include "npu/device.h"
 
 namespace anypu::npu {
 namespace {
@@ -21,6 +26,27 @@ void ensure_autograd_threads() {
   const bool sized = (engine.*EngineAccess::kPool) != nullptr;
   if (sized && std::ssize(engine.*EngineAccess::kQueues) < runtime::Runtime::device_count()) {
     (engine.*EngineAccess::kStartThreads)();
+  }
+}
+
+void settle_autograd_threads() {
+  if (!runtime::Runtime::started() ||
+      (torch::autograd::Engine::get_default_engine().*EngineAccess::kPool) == nullptr)
+    return;
+  // A thread takes its next task only after it has released the last. This one has no kernel and no Python
+  // object.
+  std::packaged_task<void()> empty_backward([] {
+    for (int index = 0; index < runtime::Runtime::device_count(); ++index) {
+      const at::Tensor leaf = at::empty({0}, npu_device(index)).requires_grad_();
+      torch::autograd::grad({leaf.view({0})}, {leaf}, {leaf.detach()});
+    }
+  });
+  const std::future<void> done = empty_backward.get_future();
+  std::thread worker(std::move(empty_backward));
+  if (done.wait_for(std::chrono::seconds(5)) == std::future_status::ready) {
+    worker.join();
+  } else {
+    worker.detach();
   }
 }
 

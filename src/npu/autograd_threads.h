@@ -6,4 +6,9 @@ namespace anypu::npu {
 // switched on, this starts the missing ones.
 void ensure_autograd_threads();
 
+// backward() returns while its device thread is still releasing Python objects, and a thread that asks for
+// the GIL once the interpreter is finalizing aborts the process. This waits, a few seconds at most, until
+// they are done.
+void settle_autograd_threads();
+
 }  // namespace anypu::npu

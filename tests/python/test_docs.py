@@ -2,6 +2,7 @@ import re
 import sys
 
 import pytest
+
 from support import ROOT, run, run_plain
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

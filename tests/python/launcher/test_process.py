@@ -69,7 +69,8 @@ def test_ctrl_c_interrupts_every_wait():
 def test_exiting_with_work_queued_is_clean_100_times():
     # Children of a parent that has not started the device may use it, which saves importing PyTorch.
     code = """
-        import os, sys, torch
+        import gc, os, sys, torch
+        gc.freeze()
         for round in range(100):
             if (child := os.fork()) == 0:
                 x = torch.ones(200, 200, device="npu", requires_grad=True)
@@ -77,6 +78,8 @@ def test_exiting_with_work_queued_is_clean_100_times():
                     with torch.npu.stream(stream):
                         for _ in range(round % 10 + 2):
                             y = (x @ x).to("cpu", non_blocking=True)
+                if round % 2 == 0:
+                    x.sum().backward()
                 if round % 3 == 0:
                     sys.excepthook = lambda *_: None
                     raise KeyError

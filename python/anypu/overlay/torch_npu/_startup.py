@@ -53,3 +53,4 @@ def _prepare_exit() -> None:
         C.npu.prepare_exit(not hasattr(sys, "last_value"))
     except KeyboardInterrupt:
         C.npu.prepare_exit(False)
+    C.npu.settle_autograd_threads()
