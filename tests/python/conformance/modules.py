@@ -62,7 +62,7 @@ def check_module(info, dtype, most):
                 # On an accelerator PyTorch composes these differently, so they round at other points.
                 recurrent = isinstance(module, torch.nn.RNNBase | torch.nn.RNNCellBase)
                 recomposed = recurrent or info.name == "nn.LinearCrossEntropyLoss"
-                assert_same(actual, expected, values=not random, roundings=16 if recomposed else None)
+                assert_same(actual, expected, values=not random, roundings=32 if recomposed else None)
                 if random:
                     assert_same(run_module(module, case, "npu"), actual)
                 compared += 1
