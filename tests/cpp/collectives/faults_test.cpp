@@ -120,7 +120,8 @@ TEST(SetUp, NamesTheRanksThatNeverCame) {
 
 TEST(SetUp, ReportsAShortageOfMemoryOnEveryRank) {
   const auto errors = Job{.size = 3, .buffer_bytes = size_t{1} << 56}.run([](Communicator&, int) {});
-  EXPECT_THAT(errors, Each(HasSubstr("rank 0 failed at set-up: cannot get ")));
+  // A rank that arrives after rank 0 has given up reports its own attempt.
+  EXPECT_THAT(errors, Each(HasSubstr(" failed at set-up: cannot get ")));
 }
 
 TEST(Waiting, SleepsAfterAShortSpin) {

@@ -25,6 +25,10 @@ CUDA_SCRIPT = """
     assert loss.is_cuda and loss.item() < 0.3 and torch.cuda.max_memory_allocated("cuda") > 0
     with torch.device("cuda"):
         assert torch.ones(1).device == loss.device
+    group = dist.new_group(backend="nccl", pg_options=dist.ProcessGroupNCCL.Options())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        dist.all_reduce(x, group=group)
+    assert torch.__version__ < "2.12" or any("all_reduce" in event.name for event in profile.events())
     if rank == 0:
         torch.save(model.state_dict(), "cuda")
         assert torch.load("cuda", "cuda:1")["module.bias"].device.index == 1

@@ -55,6 +55,9 @@ def test_the_vendors_folder_holds_real_timings(tmp_path):
     shapes = {row["Name"]: row["Input Shapes"] for row in tables["operator_details"]}
     assert shapes["aten::mm"] == "100,100;100,100" and "'=SUM(1,2)" in shapes
     assert tables["memory_record"]
+    results = [row for row in tables["operator_memory"] if row["Name"] == "aten::mm"]
+    assert len(results) == 2
+    assert all(float(row["Size(KB)"]) == 39.5 and float(row["Duration(us)"]) > 0 for row in results)
 
 
 def test_profiling_mistakes_do_not_raise(capsys):

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from anypu.npu._hooks import when_imported
 
 from .. import npu
+from .._C._distributed_c10d import ProcessGroupHCCL
 
 _FACTORIES = """tensor as_tensor scalar_tensor empty empty_strided zeros ones full eye arange range
     linspace logspace rand randn randint randperm normal empty_like zeros_like ones_like full_like rand_like
@@ -130,13 +131,20 @@ def _replace_distributed() -> None:
     vars(dist).update(
         is_nccl_available=vars(dist)["is_hccl_available"], init_device_mesh=dist.device_mesh.init_device_mesh
     )
+    vars(dist)["ProcessGroupNCCL"] = ProcessGroupHCCL
     when_imported("torch.distributed.fsdp", lambda fsdp: _wrap(fsdp.FullyShardedDataParallel, "__init__"))
 
 
 def _replace_profiler() -> None:
     """`torch.profiler` records the device itself, so only the activity's name has to change."""
-    activities = torch.profiler.ProfilerActivity
-    activities.CUDA = activities.PrivateUse1  # type: ignore[misc, assignment]
+    kinds, original = torch.profiler.ProfilerActivity, torch.profiler.profile.__init__
+
+    @functools.wraps(original)
+    def initialize(self: Any, *, activities: Any = None, **options: Any) -> None:
+        renamed = activities and [kinds.PrivateUse1 if kind == kinds.CUDA else kind for kind in activities]
+        original(self, activities=renamed, **options)
+
+    torch.profiler.profile.__init__ = initialize  # type: ignore[method-assign]
 
 
 def _unscripted(function: Any, *_: object, **__: object) -> Any:

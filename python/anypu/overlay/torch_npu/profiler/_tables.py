@@ -103,11 +103,32 @@ def _step_rows(kernels: list[Event], trace: list[Event]) -> Iterator[Sequence[ob
             yield device, step, computing, alone, talking - alone, talking, free, stage, *[_NO_COUNTER] * 3
 
 
-def _memory_rows(trace: list[Event]) -> Iterator[Sequence[object]]:
-    for event in trace:
-        if event.get("name") == "[memory]" and event["args"]["Device Type"] != 0:
-            totals = (event["args"][name] / 2**20 for name in ("Total Allocated", "Total Reserved"))
-            yield "PTA", event["ts"], *totals, f"NPU:{event['args']['Device Id']}"
+def _memory_rows(changes: list[Event]) -> Iterator[Sequence[object]]:
+    for change in changes:
+        totals = (change["args"][name] / 2**20 for name in ("Total Allocated", "Total Reserved"))
+        yield "PTA", change["ts"], *totals, f"NPU:{change['args']['Device Id']}"
+
+
+def _allocation_rows(changes: list[Event], trace: list[Event]) -> list[list[object]]:
+    """Each allocation, with the innermost operator that made it, and when it was freed."""
+    operators = [event for event in trace if event.get("cat") == "cpu_op"]
+    entered: dict[int, list[Event]] = collections.defaultdict(list)
+    rows: list[list[object]] = []
+    live: dict[int, tuple[list[object], float]] = {}
+    for event in sorted(operators + changes, key=lambda event: event["ts"]):
+        now, stack, change = event["ts"], entered[event["tid"]], event["args"]
+        while stack and stack[-1]["ts"] + stack[-1]["dur"] < now:
+            stack.pop()
+        if event["name"] != "[memory]":
+            stack.append(event)
+        elif change["Bytes"] > 0:
+            name = stack[-1]["name"] if stack else ""
+            rows.append([name, change["Bytes"] / 1024, now, "", "", f"NPU:{change['Device Id']}"])
+            live[change["Addr"]] = rows[-1], now
+        elif change["Addr"] in live:
+            row, since = live.pop(change["Addr"])
+            row[3:5] = now, now - since
+    return rows
 
 
 def write_tables(folder: Path, events: Any, with_memory: bool) -> None:
@@ -141,4 +162,9 @@ def write_tables(folder: Path, events: Any, with_memory: bool) -> None:
     )
     if with_memory:
         header = "Component,Timestamp(us),Total Allocated(MB),Total Reserved(MB),Device Type"
-        _write(folder / "memory_record.csv", header, _memory_rows(trace))
+        changes = [
+            event for event in trace if event.get("name") == "[memory]" and event["args"]["Device Type"]
+        ]
+        _write(folder / "memory_record.csv", header, _memory_rows(changes))
+        header = "Name,Size(KB),Allocation Time(us),Release Time(us),Duration(us),Device Type"
+        _write(folder / "operator_memory.csv", header, _allocation_rows(changes, trace))
