@@ -79,7 +79,7 @@ def test_exiting_with_work_queued_is_clean_100_times():
                         for _ in range(round % 10 + 2):
                             y = (x @ x).to("cpu", non_blocking=True)
                 if round % 2 == 0:
-                    x.sum().backward()
+                    x.detach().requires_grad_().sum().backward()
                 if round % 3 == 0:
                     sys.excepthook = lambda *_: None
                     raise KeyError
