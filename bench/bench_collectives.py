@@ -1,7 +1,7 @@
 """Times `shm` and `hccl` beside Gloo from Python, and the engine beside Open MPI from C++.
 
 Peers take turns in the same processes, and each figure is the median of several rounds on the slowest rank.
-A size is that of the larger buffer, in float32.
+A size is that of the larger buffer, in float32. "rewritten" is MPI/engine with the input written before each call.
 """
 
 import argparse
@@ -73,7 +73,7 @@ def time_cpp(ranks: int, folder: str) -> Times:
     program = [BUILD / "bench/collectives_vs_mpi", folder, *map(str, SIZES.values())]
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", *local, "-n", str(ranks)]
     rows = map(str.split, subprocess.check_output([*mpirun, *program], text=True).splitlines())
-    return {(name, int(size)): [float(engine), float(mpi)] for name, size, engine, mpi in rows}
+    return {(name, int(size)): list(map(float, times)) for name, size, *times in rows}
 
 
 def main() -> None:
@@ -85,7 +85,7 @@ def main() -> None:
         ["cmake", "--build", BUILD, "-t", "collectives_vs_mpi"], check=True, stdout=subprocess.DEVNULL
     )
 
-    titles = ["Gloo", "shm", "hccl", "Gloo/shm", "Gloo/hccl", "Open MPI", "engine", "MPI/engine"]
+    titles = ["Gloo", "shm", "hccl", "Gloo/shm", "Gloo/hccl", "Open MPI", "engine", "MPI/engine", "rewritten"]
     print(f"Microseconds a call, on {len(os.sched_getaffinity(0))} cores")
     print(f"{'ranks':<6}{'operation':<15}{'size':>7}" + "".join(f"{title:>11}" for title in titles))
     for ranks in counts:
@@ -94,8 +94,9 @@ def main() -> None:
             python, cpp = torch.load(f"{folder}/times"), time_cpp(ranks, folder)
         for name in dict.fromkeys(name for name, _ in python):
             for label, size in SIZES.items():
-                (gloo, shm, hccl), (engine, mpi) = python[name, size], cpp[name, size]
+                (gloo, shm, hccl), (engine, mpi, *written) = python[name, size], cpp[name, size]
                 figures = [gloo, shm, hccl, gloo / shm, gloo / hccl, mpi, engine, mpi / engine]
+                figures.append(written[1] / written[0])
                 print(f"{ranks:<6}{name:<15}{label:>7}" + "".join(f"{figure:>11.1f}" for figure in figures))
 
 

@@ -1,6 +1,9 @@
 // Times the engine and Open MPI in the same processes, taking turns. bench_collectives.py starts it as
 //   mpirun -n RANKS collectives_vs_mpi EMPTY_FOLDER BYTES...
-// and reads one line a case: operation, bytes, and the two median times in microseconds.
+// and reads one line a case: operation, bytes, the two median times in microseconds, and the same two when
+// each call is preceded by writing its input, as in a real job. An unchanged input stays in its readers'
+// caches.
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -44,7 +47,7 @@ double time_calls(const Call& call, int repeats) {
   return each;
 }
 
-void compare(const char* name, size_t bytes, int rank, const Call& engine, const Call& mpi) {
+std::string medians(const Call& engine, const Call& mpi) {
   constexpr int kRounds = 7;
   const int repeats = std::clamp(static_cast<int>(1e4 / time_calls(mpi, 2)), 1, 5000);
   std::vector<double> ours, theirs;
@@ -54,8 +57,7 @@ void compare(const char* name, size_t bytes, int rank, const Call& engine, const
   }
   std::ranges::sort(ours);
   std::ranges::sort(theirs);
-  if (rank == 0)
-    std::cout << name << ' ' << bytes << ' ' << ours[kRounds / 2] << ' ' << theirs[kRounds / 2] << '\n';
+  return std::to_string(ours[kRounds / 2]) + " " + std::to_string(theirs[kRounds / 2]);
 }
 
 // `bytes` is the size of the larger buffer, but every rank's part has at least one element.
@@ -70,19 +72,29 @@ void compare_all(Communicator& engine, size_t bytes) {
     outputs.push_back({out + peer * part, static_cast<size_t>(part)});
   }
   constexpr DataType kFloat = DataType::kFloat32;
+  const auto compare = [&](const char* name, int inputs_used, const Call& ours, const Call& mpi) {
+    const auto after_writing = [&](const Call& call) {
+      return [&] {
+        std::memset(in, 0, inputs_used * sizeof(float));
+        call();
+      };
+    };
+    const std::string unchanged = medians(ours, mpi);
+    const std::string written = medians(after_writing(ours), after_writing(mpi));
+    if (rank == 0) std::cout << name << ' ' << bytes << ' ' << unchanged << ' ' << written << '\n';
+  };
   compare(
-      "all_reduce", bytes, rank,
+      "all_reduce", count,
       [&] { engine.all_reduce({in, static_cast<size_t>(count)}, in, kFloat, Reduction::kSum); },
       [&] { MPI_Allreduce(MPI_IN_PLACE, in, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); });
   compare(
-      "all_gather", bytes, rank, [&] { engine.all_gather(inputs[0], outputs, kFloat); },
+      "all_gather", part, [&] { engine.all_gather(inputs[0], outputs, kFloat); },
       [&] { MPI_Allgather(in, part, MPI_FLOAT, out, part, MPI_FLOAT, MPI_COMM_WORLD); });
   compare(
-      "reduce_scatter", bytes, rank,
-      [&] { engine.reduce_scatter(inputs, outputs[0], kFloat, Reduction::kSum); },
+      "reduce_scatter", count, [&] { engine.reduce_scatter(inputs, outputs[0], kFloat, Reduction::kSum); },
       [&] { MPI_Reduce_scatter_block(in, out, part, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); });
   compare(
-      "all_to_all", bytes, rank, [&] { engine.all_to_all(inputs, outputs, kFloat); },
+      "all_to_all", count, [&] { engine.all_to_all(inputs, outputs, kFloat); },
       [&] { MPI_Alltoall(in, part, MPI_FLOAT, out, part, MPI_FLOAT, MPI_COMM_WORLD); });
 }
 

@@ -97,7 +97,8 @@ void Communicator::reduce_to(int reader, const Signature& signature, Block input
     if (reader != rank_) steps_.put(0, all, reader);
     steps_.publish();
     steps_.await();
-    if (wants_result) reduce_incoming(kernel, 0, all, static_cast<std::byte*>(output));
+    const auto payload = [&](int peer) { return steps_.incoming(peer); };
+    if (wants_result) reduce_incoming(kernel, payload, all, static_cast<std::byte*>(output));
     return;
   }
 
@@ -123,7 +124,8 @@ void Communicator::reduce_to(int reader, const Signature& signature, Block input
     const Bytes own = window(input, type, offset + mine, slice);
     if (own.empty()) continue;
     std::byte* reduced = wants_result ? static_cast<std::byte*>(output) + offset + mine : nullptr;
-    reduce_incoming(kernel, slice, own, wants_result ? reduced : steps_.outgoing());
+    const auto slice_of = [&](int peer) { return steps_.incoming(peer) + slot(peer, rank_) * slice; };
+    reduce_incoming(kernel, slice_of, own, wants_result ? reduced : steps_.outgoing());
     if (!wants_result) {
       steps_.expose(steps_.outgoing(), own.size(), reader);
     } else if (reader != rank_) {
@@ -159,14 +161,12 @@ void Communicator::reduce_scatter(Blocks inputs, Block output, DataType type, Re
   const size_t slice = group_.layout().slice_bytes();
   size_t offset = 0;
   do {
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_)
-        steps_.put(slot(rank_, peer) * slice, window(inputs[peer], type, offset, slice), peer);
-    }
+    put_slices(inputs, type, offset);
     steps_.publish();
     steps_.await();
-    reduce_incoming(kernel, slice, window(inputs[rank_], type, offset, slice),
-                    window(output, type, offset, slice).data());
+    reduce_incoming(
+        kernel, [&](int peer) { return steps_.incoming_slice(peer); },
+        window(inputs[rank_], type, offset, slice), window(output, type, offset, slice).data());
   } while ((offset += slice) < std::max(steps_.largest_pair_count(), output.count) * size_of(type));
 }
 
@@ -201,17 +201,14 @@ void Communicator::exchange(const Signature& signature, Blocks inputs, Blocks ou
   const size_t slice = group_.layout().slice_bytes();
   size_t offset = 0;
   do {
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_)
-        steps_.put(slot(rank_, peer) * slice, window(inputs[peer], type, offset, slice), peer);
-    }
+    put_slices(inputs, type, offset);
     steps_.publish();
     const Bytes own = window(inputs[rank_], type, offset, slice);
     fill(window(outputs[rank_], type, offset, own.size()), own.data());
     steps_.await();
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
-      fill(window(outputs[peer], type, offset, slice), steps_.incoming(peer) + slot(peer, rank_) * slice);
+      fill(window(outputs[peer], type, offset, slice), steps_.incoming_slice(peer));
     }
   } while ((offset += slice) < steps_.largest_pair_count() * size_of(type));
   // What a rank keeps may be more than any rank sends.
@@ -219,11 +216,11 @@ void Communicator::exchange(const Signature& signature, Blocks inputs, Blocks ou
   fill(window(outputs[rank_], type, offset, rest.size()), rest.data());
 }
 
-void Communicator::reduce_incoming(ReduceKernel kernel, size_t slice, std::span<const std::byte> own,
-                                   std::byte* output) {
-  for (int peer = 0; peer < size_; ++peer) sources_[peer] = steps_.incoming(peer) + slot(peer, rank_) * slice;
-  sources_[rank_] = own.data();
-  kernel(output, sources_, own.size());
+void Communicator::put_slices(Blocks inputs, DataType type, size_t offset) {
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_)
+      steps_.put_slice(peer, window(inputs[peer], type, offset, group_.layout().slice_bytes()));
+  }
 }
 
 void Communicator::check_root(int root) const {

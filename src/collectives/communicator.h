@@ -44,8 +44,14 @@ class Communicator {
   void exchange(const Signature& signature, Blocks inputs, Blocks outputs);
   // Which slice of the payload of `from` is meant for `to`. A rank's own is the first.
   size_t slot(int from, int to) const { return to >= from ? to - from : to - from + size_; }
-  // Reduces this rank's slices of the others' payloads with its own data.
-  void reduce_incoming(ReduceKernel kernel, size_t slice, std::span<const std::byte> own, std::byte* output);
+  void put_slices(Blocks inputs, DataType type, size_t offset);
+  // Reduces this rank's own data with what `incoming(peer)` points at.
+  template <class Incoming>
+  void reduce_incoming(ReduceKernel kernel, const Incoming& incoming, std::span<const std::byte> own,
+                       std::byte* output) {
+    for (int peer = 0; peer < size_; ++peer) sources_[peer] = peer == rank_ ? own.data() : incoming(peer);
+    kernel(output, sources_, own.size());
+  }
   void check_root(int root) const;
   void check_list(Blocks blocks) const;
 

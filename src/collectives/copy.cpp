@@ -21,6 +21,8 @@ template <bool kPastCaches>
   size_t done = -reinterpret_cast<uintptr_t>(to) % kLine;
   std::memcpy(to, from, done);
   for (; done + kLine <= bytes; done += kLine) {
+    // The processor's own prefetcher stops at every page of the segment.
+    __builtin_prefetch(from + done + 32 * kLine);
     const auto* source = reinterpret_cast<const __m256i*>(from + done);
     auto* target = reinterpret_cast<__m256i*>(to + done);
     const __m256i low = _mm256_loadu_si256(source), high = _mm256_loadu_si256(source + 1);

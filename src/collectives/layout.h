@@ -12,7 +12,7 @@
 namespace anypu::collectives {
 
 // Ranks whose formats differ refuse to form a group.
-inline constexpr int kFormatVersion = 1;
+inline constexpr int kFormatVersion = 2;
 inline constexpr size_t kCacheLine = 64;
 
 using Counter = std::atomic<uint64_t>;

@@ -41,9 +41,12 @@ class Steps {
   }
   // Copies to the outgoing payload and exposes it.
   void put(size_t offset, std::span<const std::byte> data, int reader) {
-    if (data.empty()) return;
-    copy_(outgoing() + offset, data.data(), data.size());
-    expose(outgoing() + offset, data.size(), reader);
+    put_at(outgoing() + offset, data, reader);
+  }
+
+  // For a step in which every rank has something else for each peer.
+  void put_slice(int reader, std::span<const std::byte> data) {
+    put_at(slice(group_.rank(), reader, step_ + 1), data, reader);
   }
 
   void publish();
@@ -52,6 +55,7 @@ class Steps {
 
   // A rank's payload in the step last awaited.
   const std::byte* incoming(int peer) const { return payload(peer, step_); }
+  const std::byte* incoming_slice(int peer) const { return slice(peer, group_.rank(), step_); }
   // The largest count between two different ranks. Known after the first step.
   uint64_t largest_pair_count() const { return largest_pair_count_; }
 
@@ -63,6 +67,16 @@ class Steps {
     // Two ranks trade payloads each time round, so that each writes the lines that it has just read.
     const int place = group_.size() == 2 ? rank ^ static_cast<int>(step / 2 % 2) : rank;
     return layout_.buffer(place, step) + layout_.payload_offset();
+  }
+  // Every pair trades its two slices in the same way.
+  std::byte* slice(int from, int to, uint64_t step) const {
+    if (step / 2 % 2 == 1) std::swap(from, to);
+    return layout_.buffer(from, step) + layout_.payload_offset() + to * layout_.slice_bytes();
+  }
+  void put_at(std::byte* to, std::span<const std::byte> data, int reader) {
+    if (data.empty()) return;
+    copy_(to, data.data(), data.size());
+    expose(to, data.size(), reader);
   }
   bool has_published(int peer) const { return layout_.header(peer, step_).step.load() == step_; }
   bool all_published();
