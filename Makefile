@@ -3,10 +3,11 @@ PYTHON ?= python3
 UNITY ?=
 JOBS ?= $(shell nproc)
 
+OUTER_PATH := $(PATH)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: setup demo test conformance models frameworks lint format sanitize bench clean
+.PHONY: setup demo test test-gpu test-stand-in conformance models frameworks lint format sanitize bench clean
 
 setup: .venv/ready
 	@if [ ! -f build/dev/build.ninja ] || [ -n "$(UNITY)" ]; then \
@@ -27,9 +28,17 @@ demo: setup
 	anypu run --nproc 2 examples/train_transformer.py
 
 test: setup
-	cmake --build build/dev -j $(JOBS) --target cpp_tests
+	cmake --build build/dev -j $(JOBS) --target cpp_tests gpu_stand_in
 	ctest --test-dir build/dev --output-on-failure --no-tests=error
 	pytest
+
+test-gpu:
+	PYTHON=$(PYTHON) PATH="$(OUTER_PATH)" bash scripts/test-gpu.sh
+
+# The same suites on the stand-in for a GPU, of which `make test` runs a part.
+test-stand-in: setup
+	cmake --build build/dev -j $(JOBS) --target gpu_stand_in
+	ANYPU_ON=cuda LD_PRELOAD="$(CURDIR)/build/dev/tests/gpu_stand_in/libgpu_stand_in.so" pytest
 
 conformance: setup
 	cd tests/python && anypu run --chip generic python -m conformance.run

@@ -60,10 +60,10 @@ def compare(workload: str, sides: list[Side], turns: int = 11) -> list[Result]:
 
 def serve(workload: str, device: str, graphed: str) -> None:
     import torch
-    from workloads import WORKLOADS
+    from workloads import GPU_WORKLOADS, WORKLOADS
 
     torch.manual_seed(0)
-    step = WORKLOADS[workload](device)
+    step = (WORKLOADS | GPU_WORKLOADS)[workload](device)
     if graphed:
         module = torch.get_device_module(device)
         with module.graph(graph := module.NPUGraph()):

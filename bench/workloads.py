@@ -79,3 +79,7 @@ WORKLOADS: dict[str, Callable[[str], Step]] = {
     "convolutional net": convolutional_net,
     "1,000 tiny adds": tiny_operator,
 }
+GPU_WORKLOADS: dict[str, Callable[[str], Step]] = {
+    "large, bfloat16": lambda device: transformer(device, 2048, 8, 8, 1024, torch.bfloat16),
+    "launch-bound": lambda device: transformer(device, 256, 4, 8, 128, torch.bfloat16),
+}

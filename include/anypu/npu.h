@@ -24,12 +24,14 @@ struct Options {
   std::optional<std::string> allow;
   // A .json or .html file for the portability report.
   std::optional<std::string> report;
+  // What the devices compute on: "cpu" (the default) or "cuda".
+  std::optional<std::string> on;
 };
 
 // Makes `npu` PyTorch's accelerator for the rest of the process. It starts no thread and takes no device
 // memory. Call it before other threads use PyTorch. A second call does nothing, unless its options conflict.
-// Throws, and changes nothing, on a bad option, after CUDA has started or beside another PrivateUse1 back
-// end.
+// Throws, and changes nothing, on a bad option, without the GPU that was asked for, after CUDA has started or
+// beside another PrivateUse1 back end.
 void enable(const Options& options = {});
 
 // Thread-safe.

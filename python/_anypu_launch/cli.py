@@ -50,7 +50,24 @@ def _given_options(arguments: argparse.Namespace) -> dict[str, str]:
     }
 
 
+def _check_gpu() -> None:
+    """Otherwise the reason would be buried in a traceback of the program's `import torch`."""
+    environment = dict(os.environ)
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    try:
+        from anypu._native import C
+
+        C.npu.check_gpu_is_available()
+    except (ImportError, RuntimeError) as error:
+        raise ValueError(str(error).splitlines()[0]) from error
+    finally:
+        os.environ.clear()
+        os.environ.update(environment)
+
+
 def _variables(options: dict[str, str]) -> dict[str, str]:
+    if _options.Settings(options, "--").on_gpu:
+        _check_gpu()
     # The processes that share a run's name share its report.
     return switch_on_variables(options, "--") | {"_ANYPU_RUN": uuid.uuid4().hex}
 

@@ -13,7 +13,8 @@ OVERLAY = PACKAGE / "overlay"
 
 def switch_on_variables(options: Mapping[str, str], prefix: str = "") -> dict[str, str]:
     """Returns what to add to the environment. A bad option or variable raises ValueError."""
-    variables = {"ANYPU_DEVICES": str(_options.count_devices(dict(options), prefix))}
+    settings = _options.Settings(dict(options), prefix)
+    variables = {"ANYPU_DEVICES": str(settings.devices)}
     for option in _options.OPTIONS:
         if option.name in options:
             variables.setdefault(option.variable, options[option.name])
@@ -23,7 +24,8 @@ def switch_on_variables(options: Mapping[str, str], prefix: str = "") -> dict[st
     variables["PATH"] = _with_first("PATH", OVERLAY / "bin")
     variables["_ANYPU_PYTHON"] = sys.executable
     variables["ASCEND_HOME_PATH"] = os.environ.get("ASCEND_HOME_PATH") or str(OVERLAY / "toolkit")
-    variables["CUDA_VISIBLE_DEVICES"] = ""
+    if not settings.on_gpu:
+        variables["CUDA_VISIBLE_DEVICES"] = ""
     return variables
 
 

@@ -9,6 +9,8 @@
 #include "npu/dispatch/plan.h"
 #include "npu/enable.h"
 #include "npu/generator.h"
+#include "npu/gpu/gpus.h"
+#include "npu/hf32.h"
 #include "npu/hold.h"
 #include "runtime/error.h"
 #include "runtime/host_queue.h"
@@ -21,6 +23,8 @@ using runtime::Runtime;
 void bind_npu_lifetime(py::module_& module) {
   module.def("enable", &npu::enable_with);
   module.def("is_enabled", &npu::is_enabled);
+  module.def("on_gpu", &npu::on_gpu);
+  module.def("check_gpu_is_available", torch::wrap_pybind_function(npu::gpu::check_available));
   module.def("start", [] { Runtime::get(); });
   module.def("started", &Runtime::started);
   module.def("in_bad_fork", &Runtime::in_bad_fork);
@@ -44,6 +48,8 @@ void bind_npu_devices(py::module_& module) {
       .def_readonly("soc_version", &runtime::Chip::soc_version);
   module.def("chip", &npu::chip, py::return_value_policy::reference);
   module.def("capacity", [] { return Runtime::settings().capacity(); });
+  module.def("allows_hf32", &npu::allows_hf32);
+  module.def("allow_hf32", &npu::allow_hf32);
   module.def("device_count", &Runtime::device_count);
   module.def("current_device", &runtime::current_device);
   module.def("set_device", [](int index) {

@@ -128,7 +128,8 @@ WorkPtr EngineBackend::collect(WorkPtr work) {
 
 Job EngineBackend::start(const char* name, c10d::OpType type) const {
   rules_.check_operation(name);
-  return {name, type};
+  // A transfer goes on beside the calls that follow it.
+  return {name, type, c10d::isP2POp(type) ? nullptr : &staging_buffers_};
 }
 
 WorkPtr EngineBackend::send(Tensors& tensors, int destination, int tag) {

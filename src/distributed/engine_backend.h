@@ -92,6 +92,7 @@ class EngineBackend : public c10d::Backend {
   c10::intrusive_ptr<Options> options_;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<uint64_t> submitted_ = 0;
+  mutable StagingBuffers staging_buffers_;
   std::mutex mutex_;
   CommunicatorPtr communicator_;
   bool is_shut_down_ = false;

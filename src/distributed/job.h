@@ -7,26 +7,9 @@
 
 #include "collectives/communicator.h"
 #include "distributed/rules.h"
+#include "distributed/staging.h"
 
 namespace anypu::distributed {
-
-// Contiguous stand-ins for tensors that the engine cannot use where they lie.
-class Staging {
- public:
-  // Returns the stand-in's memory. `tensor` is a CPU tensor, or a host alias.
-  void* add(at::Tensor tensor, bool reads, bool writes);
-  void load() const;
-  void store() const;
-
- private:
-  struct Entry {
-    at::Tensor tensor;
-    at::Tensor stand_in;
-    bool reads;
-    bool writes;
-  };
-  std::vector<Entry> entries_;
-};
 
 // The part of a c10d call that runs later, on any thread. It holds no npu tensor.
 struct Routine {
@@ -45,7 +28,8 @@ class Job {
     bool writes;
   };
 
-  Job(const char* name, c10d::OpType type) : name(name), type(type) {}
+  Job(const char* name, c10d::OpType type, StagingBuffers* buffers)
+      : name(name), type(type), buffers_(buffers) {}
 
   // Each declares a use, and gives the tensor's elements in row-major order.
   collectives::Block read(const at::Tensor& tensor) { return use(tensor, true, false); }
@@ -61,6 +45,8 @@ class Job {
 
  private:
   collectives::Block use(const at::Tensor& tensor, bool reads, bool writes);
+
+  StagingBuffers* buffers_;
 };
 
 }  // namespace anypu::distributed

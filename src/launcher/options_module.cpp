@@ -21,7 +21,8 @@ PYBIND11_MODULE(_options, module) {
     const runtime::Settings settings = runtime::read_settings();
     return std::tuple(settings.devices, settings.chip->name, settings.capacity());
   });
-  module.def("count_devices", [](const runtime::OptionValues& given, std::string_view prefix) {
-    return runtime::read_settings(given, prefix).devices;
-  });
+  py::class_<runtime::Settings>(module, "Settings", py::module_local())
+      .def(py::init(&runtime::read_settings))
+      .def_readonly("devices", &runtime::Settings::devices)
+      .def_readonly("on_gpu", &runtime::Settings::on_gpu);
 }

@@ -4,6 +4,8 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/strides.h>
 
+#include "npu/device.h"
+#include "npu/dispatch/lending.h"
 #include "npu/errors.h"
 
 namespace anypu::npu {
@@ -30,13 +32,17 @@ bool Layout::places_elements_like(const at::TensorBase& tensor) const {
   return true;
 }
 
-c10::Storage borrow_storage(void* base, size_t bytes) {
-  return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(base, c10::kCPU), c10::GetCPUAllocator(),
+c10::Storage borrow_storage(void* base, size_t bytes, c10::Device device) {
+  c10::Allocator* allocator = device.is_cpu() ? c10::GetCPUAllocator() : &lending_allocator();
+  return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(base, device), allocator,
           /*resizable=*/true};
 }
 
 at::Tensor tensor_over(c10::Storage storage, const Layout& layout, int64_t storage_offset) {
-  const auto key = storage.device_type() == c10::kCPU ? c10::DispatchKey::CPU : c10::DispatchKey::PrivateUse1;
+  const c10::DeviceType type = storage.device_type();
+  const auto key = type == c10::kCPU ? c10::DispatchKey::CPU
+                   : type == kGpu    ? kGpuKey
+                                     : c10::DispatchKey::PrivateUse1;
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key),
                                                                c10::scalarTypeToTypeMeta(layout.dtype));
   c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
@@ -46,10 +52,20 @@ at::Tensor tensor_over(c10::Storage storage, const Layout& layout, int64_t stora
   return tensor;
 }
 
-at::Tensor host_alias(const at::TensorBase& tensor) {
+at::Tensor alias_of(const at::TensorBase& tensor) {
   const c10::Storage& storage = tensor.storage();
-  return tensor_over(borrow_storage(storage.mutable_data(), storage.nbytes()), Layout::of(tensor),
+  const c10::Device device = tensor.is_privateuseone() ? kernel_device(tensor.device().index()) : c10::kCPU;
+  return tensor_over(borrow_storage(storage.mutable_data(), storage.nbytes(), device), Layout::of(tensor),
                      tensor.storage_offset());
+}
+
+at::Tensor alias_of_bytes(const void* first, size_t count) {
+  c10::Device device = c10::kCPU;
+  for (int index = 0; on_gpu() && index < runtime::Runtime::device_count(); ++index) {
+    if (runtime_device(index).allocator().owns(first)) device = kernel_device(index);
+  }
+  return tensor_over(borrow_storage(const_cast<void*>(first), count, device),
+                     Layout::contiguous(static_cast<int64_t>(count), at::kByte), 0);
 }
 
 void check_within_storage(const at::TensorBase& tensor, const char* operation) {

@@ -25,19 +25,23 @@ struct Layout {
   bool neg = false;
 };
 
-// A CPU storage over memory that it does not own.
-c10::Storage borrow_storage(void* base, size_t bytes);
+// A storage of the CPU or a GPU, over memory that it does not own.
+c10::Storage borrow_storage(void* base, size_t bytes, c10::Device device);
 
 // A tensor on the storage's device.
 at::Tensor tensor_over(c10::Storage storage, const Layout& layout, int64_t storage_offset);
 
-// A CPU tensor over the same memory as an npu or CPU tensor. It does not keep that memory alive.
-at::Tensor host_alias(const at::TensorBase& tensor);
+// A tensor that kernels take, over the same memory as an npu or CPU tensor. It does not keep that memory
+// alive.
+at::Tensor alias_of(const at::TensorBase& tensor);
+// The same for plain bytes, of a device or of the host.
+at::Tensor alias_of_bytes(const void* first, size_t count);
 
 // Throws if the tensor's storage was shrunk under it, as FSDP does, since a kernel would crash on it.
 void check_within_storage(const at::TensorBase& tensor, const char* operation);
 
-// Makes operators on this thread reach the CPU's kernels directly, whatever modes the launching code was in.
+// Makes operators on this thread reach the executor's kernels directly, whatever modes the launching code was
+// in.
 class KernelScope {
  public:
   // Inference tensors are cheaper to make, but users' kernels may not expect them.

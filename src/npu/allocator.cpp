@@ -1,9 +1,8 @@
 #include "npu/allocator.h"
 
-#include <cstring>
-
 #include <ATen/core/Tensor.h>
 
+#include "npu/alias.h"
 #include "npu/checks/faults.h"
 #include "npu/checks/source_line.h"
 #include "npu/device.h"
@@ -42,6 +41,15 @@ void copy_stats(const runtime::PoolStats& from, c10::CachingAllocator::StatArray
   for (size_t pool = 0; pool < from.size(); ++pool) copy_stat(from[pool], to[pool]);
 }
 
+void queue_byte_copy(const runtime::Stream& stream, const char* name, void* to, const void* from,
+                     size_t bytes) {
+  launch(torch_stream(stream), name, {Access::bytes(from, bytes, false), Access::bytes(to, bytes, true)},
+         [to = alias_of_bytes(to, bytes), from = alias_of_bytes(from, bytes)] {
+           const KernelScope scope;
+           to.copy_(from);
+         });
+}
+
 class NpuAllocator final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
@@ -51,9 +59,7 @@ class NpuAllocator final : public c10::DeviceAllocator {
     return data.get_deleter() == free_block;
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
-    launch(torch_stream(runtime::current_stream(runtime::current_device())), "copy",
-           {Access::bytes(from, bytes, false), Access::bytes(to, bytes, true)},
-           [=] { std::memcpy(to, from, bytes); });
+    queue_byte_copy(runtime::current_stream(runtime::current_device()), "copy", to, from, bytes);
   }
 
   bool initialized() override { return runtime::Runtime::started(); }
@@ -133,9 +139,7 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   const c10::DataPtr old = storage.set_data_ptr(allocate_on(stream, bytes));
   storage.set_nbytes(bytes);
   if (kept == 0) return;
-  const std::array accesses{Access::bytes(old.get(), kept, false), Access::bytes(storage.data(), kept, true)};
-  launch(torch_stream(stream), "resize_", accesses,
-         [to = storage.mutable_data(), from = old.get(), kept] { std::memcpy(to, from, kept); });
+  queue_byte_copy(stream, "resize_", storage.mutable_data(), old.get(), kept);
   // The copy is ours, so keeping the old block until it is done is too.
   device_allocator().recordStream(old, torch_stream(stream));
 }

@@ -16,6 +16,7 @@ namespace {
 struct EngineAccess : torch::autograd::Engine {
   static constexpr auto kQueues = &EngineAccess::device_ready_queues_;
   static constexpr auto kPool = &EngineAccess::thread_pool_shared_;
+  static constexpr auto kForgetThread = &EngineAccess::decrement_non_reentrant_thread_count;
   static constexpr auto kStartThreads = &EngineAccess::start_device_threads;
 };
 
@@ -25,6 +26,10 @@ void ensure_autograd_threads() {
   auto& engine = torch::autograd::Engine::get_default_engine();
   const bool sized = (engine.*EngineAccess::kPool) != nullptr;
   if (sized && std::ssize(engine.*EngineAccess::kQueues) < runtime::Runtime::device_count()) {
+    // Those of a GPU stay asleep on their old queues. The start waits for the count to be exactly the new
+    // one.
+    for (size_t old = (engine.*EngineAccess::kQueues).size(); old > 0; --old)
+      (engine.*EngineAccess::kForgetThread)();
     (engine.*EngineAccess::kStartThreads)();
   }
 }

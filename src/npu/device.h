@@ -28,6 +28,14 @@ inline c10::Stream torch_stream(const runtime::Stream& stream) {
   return c10::Stream(c10::Stream::UNSAFE, npu_device(stream.device()), stream.id());
 }
 
+inline constexpr c10::DeviceType kGpu = c10::DeviceType::CUDA;
+inline constexpr c10::DispatchKey kGpuKey = c10::DispatchKey::CUDA;
+
+inline bool on_gpu() { return runtime::Runtime::settings().on_gpu; }
+
+// Where an npu device's memory lies and its kernels run: the CPU, or one of the GPUs.
+c10::Device kernel_device(int index);
+
 inline const runtime::Chip& chip() { return *runtime::Runtime::settings().chip; }
 
 }  // namespace anypu::npu

@@ -14,6 +14,8 @@
 #include "npu/device.h"
 #include "npu/dispatch/registration.h"
 #include "npu/errors.h"
+#include "npu/gpu/executor.h"
+#include "npu/gpu/gpus.h"
 
 namespace anypu::npu {
 namespace {
@@ -73,9 +75,14 @@ void enable_with(const runtime::OptionValues& given) {
 
   const runtime::Settings settings = runtime::read_settings(given);
   check_accelerator_is_free();
-  // Helpers look for CUDA before they look for an NPU.
-  setenv("CUDA_VISIBLE_DEVICES", "", 1);
-  runtime::Runtime::configure(settings, ensure_autograd_threads);
+  if (settings.on_gpu) {
+    gpu::check_available();
+  } else {
+    // Helpers look for CUDA before they look for an NPU.
+    setenv("CUDA_VISIBLE_DEVICES", "", 1);
+  }
+  runtime::Runtime::configure(settings,
+                              {settings.on_gpu ? gpu::make_executor : nullptr, ensure_autograd_threads});
   for (const auto function : enable_functions()) function();
   claim_remaining_operators();
   observe_operators();
@@ -95,6 +102,7 @@ void enable(const Options& options) {
   if (options.strict) given["strict"] = *options.strict ? "1" : "0";
   if (options.allow) given["allow"] = *options.allow;
   if (options.report) given["report"] = *options.report;
+  if (options.on) given["on"] = *options.on;
   enable_with(given);
 }
 

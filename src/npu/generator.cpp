@@ -91,6 +91,12 @@ RandomDraw draw_from(const std::optional<at::Generator>& generator, int device) 
   return at::get_generator_or_default<NpuGenerator>(generator, default_generator(device))->draw();
 }
 
+uint64_t seed_for(RandomDraw draw) {
+  at::Philox4_32 philox(draw.seed, /*subsequence=*/draw.offset);
+  const uint64_t high = philox();
+  return high << 32 | philox();
+}
+
 const at::Generator& host_generator_for(RandomDraw draw) {
   thread_local const at::Generator generator = at::detail::createCPUGenerator();
   // Seeding a Mersenne Twister keeps 32 bits, so long runs would repeat a mask. Fill its whole state instead.

@@ -20,6 +20,9 @@ struct RandomDraw {
 // Advances the given generator, or else the device's default one.
 RandomDraw draw_from(const std::optional<at::Generator>& generator, int device);
 
+// The same as one seed, for a generator that keeps all of its 64 bits.
+uint64_t seed_for(RandomDraw draw);
+
 // A CPU generator, private to the calling thread, at the start of the draw's numbers.
 const at::Generator& host_generator_for(RandomDraw draw);
 

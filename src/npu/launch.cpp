@@ -43,7 +43,9 @@ void launch_and_wait(const runtime::Stream& stream, const char* name, c10::Array
   auto task = runtime::make_task(work);
   if (faults_armed()) task = with_faults(stream, name, accesses, std::move(task));
   task->name = name;
-  profiled(stream, std::move(task))->run();
+  stream.queue().run_here(*profiled(stream, std::move(task)));
+  // A GPU has only been told of the work.
+  if (on_gpu() && runtime::Runtime::operators_block()) stream.synchronize();
 }
 
 void look_for_races(const runtime::Stream& stream, const char* name, std::span<const runtime::Use> uses,

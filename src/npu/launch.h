@@ -37,7 +37,7 @@ inline Access writes(const at::TensorBase& tensor) { return Access::of(tensor, t
 enum class WorkSize { kTiny, kAny };
 
 // Queues the task and returns. `name` must outlive the process's streams. An exception from the task is
-// thrown by the next synchronization. The task holds addresses or host aliases, never npu tensors: holding
+// thrown by the next synchronization. The task holds addresses or aliases, never npu tensors: holding
 // those would hide the early reuse of memory that a card shows.
 void launch_task(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,
                  std::unique_ptr<runtime::Task> task, WorkSize size = WorkSize::kAny);

@@ -1,11 +1,13 @@
 #include "npu/pinned_memory.h"
 
+#include <ATen/Context.h>
 #include <ATen/core/CachingHostAllocator.h>
 
 #include "npu/allocator.h"
 #include "npu/checks/source_line.h"
 #include "npu/device.h"
 #include "npu/enable.h"
+#include "npu/gpu/executor.h"
 #include "runtime/error.h"
 
 namespace anypu::npu {
@@ -19,9 +21,16 @@ void free_pinned(void* address) {
   pinned_blocks().free(address);
 }
 
+// `pin_memory=True` asks CUDA whenever there is a GPU, whatever the accelerator is. So on a GPU ours takes
+// the place of CUDA's allocator, and passes on to it what kernels ask for.
+at::HostAllocator* cuda_host_allocator = nullptr;
+
 class PinnedHostAllocator final : public at::HostAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
+    if (gpu::is_in_task()) return cuda_host_allocator->allocate(bytes);
+    // Until then PyTorch takes nothing to be pinned.
+    at::globalContext().lazyInitDevice(kNpu);
     try {
       void* address = bytes == 0 ? nullptr : pinned_blocks().allocate(bytes);
       if (runtime::Sanitizer* sanitizer = runtime::Runtime::sanitizer(); sanitizer && address) {
@@ -37,7 +46,8 @@ class PinnedHostAllocator final : public at::HostAllocator {
     default_copy_data(to, from, bytes);
   }
 
-  bool record_event(void* address, void* /*context*/, c10::Stream stream) override {
+  bool record_event(void* address, void* context, c10::Stream stream) override {
+    if (stream.device_type() == kGpu) return cuda_host_allocator->record_event(address, context, stream);
     return pinned_blocks().record_transfer(address, runtime_stream(stream));
   }
   void empty_cache() override { pinned_blocks().empty_cache(); }
@@ -59,11 +69,18 @@ class PinnedHostAllocator final : public at::HostAllocator {
 
 PinnedHostAllocator& pinned_host_allocator = *new PinnedHostAllocator();
 
-const OnEnable kRegisterPinnedAllocator([] { at::setHostAllocator(kNpu, &pinned_host_allocator); });
+const OnEnable kRegisterPinnedAllocator([] {
+  at::setHostAllocator(kNpu, &pinned_host_allocator);
+  if (!on_gpu()) return;
+  cuda_host_allocator = at::getHostAllocator(kGpu);
+  at::setHostAllocator(kGpu, &pinned_host_allocator, /*priority=*/UINT8_MAX);
+});
 
 }  // namespace
 
 c10::Allocator& pinned_allocator() { return pinned_host_allocator; }
+
+c10::Allocator& page_locked_allocator() { return *cuda_host_allocator; }
 
 bool has_pinned_storage(const at::TensorBase& tensor) {
   return tensor.is_cpu() && tensor.has_storage() && tensor.storage().allocator() == &pinned_host_allocator &&

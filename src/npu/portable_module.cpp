@@ -1,11 +1,11 @@
 // Answers the portable API's questions in a process without Python, where there is no torch.npu to ask.
 
-#include <atomic>
 #include <string_view>
 #include <typeinfo>
 
 #include "npu/device.h"
 #include "npu/enable.h"
+#include "npu/hf32.h"
 #include "portable/device_module.h"
 
 namespace anypu::npu {
@@ -19,20 +19,12 @@ class NativeDeviceModule final : public portable::DeviceModule {
   }
   std::optional<bool> flag(c10::DeviceType type, const char* owner, const char* name) const override {
     if (type != kNpu || std::string_view(name) != "allow_hf32") return std::nullopt;
-    return hf32_of(owner).load();
+    return allows_hf32(owner);
   }
   void set_flag(c10::DeviceType /*type*/, const char* owner, const char* /*name*/,
                 bool value) const override {
-    hf32_of(owner) = value;
+    allow_hf32(owner, value);
   }
-
- private:
-  std::atomic<bool>& hf32_of(std::string_view owner) const {
-    return owner == "matmul" ? matmul_hf32_ : conv_hf32_;
-  }
-
-  mutable std::atomic<bool> matmul_hf32_{false};
-  mutable std::atomic<bool> conv_hf32_{true};
 };
 
 const OnEnable kInstallDeviceModule([] {

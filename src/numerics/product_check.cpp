@@ -29,13 +29,11 @@ struct Sweep {
   Sums columns;
 };
 
-// The same on every call, so that verdicts can be repeated.
-Sums random_signs(int64_t count) {
-  Sums signs(count);
-  std::minstd_rand generator(count + 1);  // NOLINT(bugprone-random-generator-seed)
-  for (double& sign : signs.plain) sign = (generator() >> 16 & 1) != 0 ? 1 : -1;
-  std::ranges::fill(signs.squares, 1);
-  return signs;
+Sums sign_weights(int64_t count) {
+  Sums weights(count);
+  weights.plain = random_signs(count);
+  std::ranges::fill(weights.squares, 1);
+  return weights;
 }
 
 struct Stripe {
@@ -144,32 +142,41 @@ Verdict judge_unbounded_row(const Matrix& a, const Matrix& b, const Matrix& c, i
 
 void judge_rows(const Matrix& a, const Matrix& b, const Matrix& c, const Sums& expected, const Sums& claimed,
                 const Arithmetic& arithmetic, Verdict* verdicts) {
-  const auto depth = static_cast<double>(a.columns + 2);
-  const double root_width = std::sqrt(static_cast<double>(c.columns));
-  const double per_result =
-      arithmetic.result_roundoff + depth * kSumRoundoff + 2 * arithmetic.operand_roundoff;
-  const double per_term = depth * kSumRoundoff + 6 * arithmetic.operand_roundoff;
-  const double underflow = root_width * (depth * std::numeric_limits<float>::min() +
-                                         arithmetic.result_roundoff * arithmetic.least_normal_result);
   for (int64_t i = 0; i < c.rows; ++i) {
-    const double residual = std::abs(claimed.plain[i] - expected.plain[i]);
-    const double error_norm =
-        per_result * std::sqrt(claimed.squares[i]) + per_term * std::sqrt(expected.squares[i]) + underflow;
-    if (!std::isfinite(residual)) {
-      verdicts[i] = judge_unbounded_row(a, b, c, i, arithmetic);
-    } else {
-      verdicts[i] =
-          residual > std::min(kDeviations, root_width) * error_norm ? Verdict::kSuspect : Verdict::kSound;
-    }
+    verdicts[i] = judge_line({claimed.plain[i], claimed.squares[i], expected.plain[i], expected.squares[i]},
+                             c.columns, a.columns, arithmetic);
+    if (verdicts[i] == Verdict::kUnchecked) verdicts[i] = judge_unbounded_row(a, b, c, i, arithmetic);
   }
 }
 
 }  // namespace
 
+std::vector<double> random_signs(int64_t count) {
+  std::vector<double> signs(count);
+  std::minstd_rand generator(count + 1);  // NOLINT(bugprone-random-generator-seed)
+  for (double& sign : signs) sign = (generator() >> 16 & 1) != 0 ? 1 : -1;
+  return signs;
+}
+
+Verdict judge_line(const LineSums& sums, int64_t length, int64_t depth, const Arithmetic& arithmetic) {
+  const double residual = std::abs(sums.claimed - sums.expected);
+  if (!std::isfinite(residual)) return Verdict::kUnchecked;
+  const auto roundings = static_cast<double>(depth + 2);
+  const double root_length = std::sqrt(static_cast<double>(length));
+  const double per_result =
+      arithmetic.result_roundoff + roundings * kSumRoundoff + 2 * arithmetic.operand_roundoff;
+  const double per_term = roundings * kSumRoundoff + 6 * arithmetic.operand_roundoff;
+  const double underflow = root_length * (roundings * std::numeric_limits<float>::min() +
+                                          arithmetic.result_roundoff * arithmetic.least_normal_result);
+  const double error_norm =
+      per_result * std::sqrt(sums.claimed_squares) + per_term * std::sqrt(sums.expected_squares) + underflow;
+  return residual > std::min(kDeviations, root_length) * error_norm ? Verdict::kSuspect : Verdict::kSound;
+}
+
 void check_product(const Matrix& a, const Matrix& b, const Matrix& c, const Arithmetic& arithmetic,
                    const ParallelFor& parallel_for, Verdict* rows, Verdict* columns) {
-  const Sums right = random_signs(c.columns);
-  const Sums left = random_signs(c.rows);
+  const Sums right = sign_weights(c.columns);
+  const Sums left = sign_weights(c.rows);
   const Sums b_right = sweep(b, right, Sums(b.rows), parallel_for).rows;
   const Sweep of_a = sweep(a, b_right, left, parallel_for);
   const Sums left_a_b = sweep(b, right, of_a.columns, parallel_for).columns;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 // Checks a matrix product in quadratic time. docs/silent-corruption.md derives the threshold.
 namespace anypu::numerics {
@@ -29,6 +30,20 @@ struct Arithmetic {
 
 // A line is unchecked if it holds a NaN or an infinity that the operands explain.
 enum class Verdict : uint8_t { kSound, kSuspect, kUnchecked };
+
+// What the lines of a product are weighted with. The same on every call, so that verdicts can be repeated.
+std::vector<double> random_signs(int64_t count);
+
+// For one line of c: its weighted sum and its sum of squares, and the same as the operands predict them.
+struct LineSums {
+  double claimed;
+  double claimed_squares;
+  double expected;
+  double expected_squares;
+};
+
+// The line has `length` elements, each a sum of `depth` terms. It is unchecked if its sums are not finite.
+Verdict judge_line(const LineSums& sums, int64_t length, int64_t depth, const Arithmetic& arithmetic);
 
 // Calls `work` on ranges that cover [0, count), perhaps on several threads. An index costs `cost` elements.
 using ParallelFor =

@@ -82,7 +82,7 @@ Block* CachingAllocator::try_allocate(size_t bytes, const Stream& stream, PoolId
 
 bool CachingAllocator::add_segment(size_t size, BlockPool& pool, const Stream& stream) {
   if (stats_.reserved_bytes[0].current + size > allowed_bytes()) return false;
-  void* address = executor_.map_segment(size);
+  void* address = executor_.map_segment(config_.device, size);
   if (address == nullptr) return false;
   const Block* first = pool.add_segment(static_cast<char*>(address), size, &stream);
   segments_[address] = {size, first, size >= options_.max_split_size};

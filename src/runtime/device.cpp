@@ -11,7 +11,7 @@ Device::Device(int index, Executor& executor, const Settings& settings, Sanitize
   for (int id = 0; id < kStreams; ++id) {
     const int priority = id > kStreamsPerPriority ? -1 : 0;
     streams_.push_back(
-        std::make_unique<Stream>(index, id, priority, executor.make_queue(priority), sanitizer));
+        std::make_unique<Stream>(index, id, priority, executor.make_queue(index, priority), sanitizer));
   }
 }
 

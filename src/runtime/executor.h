@@ -1,7 +1,7 @@
 #pragma once
 
-#include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "runtime/task.h"
@@ -20,8 +20,8 @@ class Fence {
   virtual void wait() const = 0;
   // Throws the first failure of the work before this point, unless it was thrown already.
   virtual void raise_failure() const = 0;
-  // When a timed fence was reached.
-  virtual std::chrono::steady_clock::time_point time() const = 0;
+  // Both fences are timed, reached, and of the same executor.
+  virtual double milliseconds_since(const Fence& start) const = 0;
 };
 
 // Runs tasks in order, beside the caller.
@@ -32,6 +32,11 @@ class Queue {
   virtual void submit(std::unique_ptr<Task> task) = 0;
   // Runs the task on this thread, as if submitted, provided that nothing is pending.
   virtual bool run_if_idle(Task& task) = 0;
+  // Runs the task on this thread, whatever is pending. Its exceptions pass through.
+  virtual void run_here(Task& task) = 0;
+  // Sets bytes of device memory. For a task of this queue.
+  virtual void fill(void* address, size_t bytes, uint8_t value) = 0;
+  // Never blocks.
   virtual std::shared_ptr<Fence> fence(bool timed) = 0;
   // Later tasks start after the fence, which is of the same executor, and inherit its failure.
   virtual void wait_for(std::shared_ptr<Fence> fence) = 0;
@@ -44,9 +49,9 @@ class Executor {
  public:
   virtual ~Executor() = default;
   // Priority is 0, or -1 for high.
-  virtual std::unique_ptr<Queue> make_queue(int priority) = 0;
-  // Page-aligned memory that is committed when touched. Null if it could not be backed.
-  virtual void* map_segment(size_t bytes) = 0;
+  virtual std::unique_ptr<Queue> make_queue(int device, int priority) = 0;
+  // Memory that only tasks may touch. Null if it could not be backed.
+  virtual void* map_segment(int device, size_t bytes) = 0;
   virtual void unmap_segment(void* address, size_t bytes) = 0;
 };
 

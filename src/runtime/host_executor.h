@@ -11,8 +11,10 @@ class HostExecutor final : public Executor {
  public:
   explicit HostExecutor(HostMemory& memory) : memory_(memory) {}
 
-  std::unique_ptr<Queue> make_queue(int priority) override { return std::make_unique<HostQueue>(priority); }
-  void* map_segment(size_t bytes) override { return memory_.map(bytes, /*inherited=*/false); }
+  std::unique_ptr<Queue> make_queue(int /*device*/, int priority) override {
+    return std::make_unique<HostQueue>(priority);
+  }
+  void* map_segment(int /*device*/, size_t bytes) override { return memory_.map(bytes, /*inherited=*/false); }
   void unmap_segment(void* address, size_t /*bytes*/) override { memory_.unmap(address); }
 
  private:

@@ -54,7 +54,11 @@ class HostQueue::TicketFence final : public Fence {
 
   bool reached() const override { return queue.completed_.load() >= ticket; }
   void wait() const override { queue.wait_until_completed(ticket); }
-  Clock::time_point time() const override { return reached_at; }
+  double milliseconds_since(const Fence& start) const override {
+    return std::chrono::duration<double, std::milli>(reached_at -
+                                                     static_cast<const TicketFence&>(start).reached_at)
+        .count();
+  }
   void raise_failure() const override {
     const auto failure = queue.failure_up_to(ticket);
     if (!failure || failure->raised.exchange(true)) return;
@@ -78,13 +82,14 @@ HostQueue::~HostQueue() {
   if (worker_.joinable()) worker_.join();
 }
 
-void HostQueue::submit(std::unique_ptr<Task> task) { push(std::move(task)); }
-
-uint64_t HostQueue::push(std::unique_ptr<Task> task) {
+void HostQueue::submit(std::unique_ptr<Task> task) {
   // Once full, wait for half of the room: resuming for each free slot would cost a wake-up a task.
   const uint64_t submitted = submitted_.load();
   if (submitted >= completed_.load() + kCapacity) wait_until_completed(submitted - kCapacity / 2);
+  push(std::move(task));
+}
 
+uint64_t HostQueue::push(std::unique_ptr<Task> task) {
   std::unique_lock lock(mutex_);
   if (!worker_.joinable()) worker_ = std::thread([this] { work(); });
   pending_.push_back(std::move(task));
@@ -126,7 +131,7 @@ void HostQueue::wait_for(std::shared_ptr<Fence> fence) {
   const auto& point = static_cast<const TicketFence&>(*fence);
   HostQueue& other = point.queue;
   if (&other == this || (point.reached() && !other.failure_up_to(point.ticket))) return;
-  push(make_task([this, &other, ticket = point.ticket] {
+  submit(make_task([this, &other, ticket = point.ticket] {
     spin_briefly([&] { return other.completed_.load() >= ticket; });
     // Every wait points at earlier work, so this ends when that work does.
     while (!other.sleep_until_completed(ticket) && !work_abandoned()) {
@@ -161,7 +166,7 @@ void HostQueue::work() {
 
 void HostQueue::run(Task& task) {
   try {
-    task.run();
+    run_here(task);
   } catch (const std::exception& error) {
     auto failure = std::make_shared<Failure>();
     failure->message = std::string(task.name) + " failed on the device: " + error.what();

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <cstring>
+#include <functional>
 #include <mutex>
 #include <string>
 #include <thread>
@@ -18,12 +20,18 @@ class HostQueue final : public Queue {
  public:
   static constexpr uint64_t kCapacity = 4096;
 
-  explicit HostQueue(int priority) : priority_(priority) {}
+  // Tasks run through `runner`, if there is one.
+  explicit HostQueue(int priority, std::function<void(Task&)> runner = nullptr)
+      : priority_(priority), runner_(std::move(runner)) {}
   // Runs what is pending first.
   ~HostQueue() override;
 
   void submit(std::unique_ptr<Task> task) override;
+  // Does not wait for room. Returns the task's ticket.
+  uint64_t push(std::unique_ptr<Task> task);
   bool run_if_idle(Task& task) override;
+  void run_here(Task& task) override { runner_ ? runner_(task) : task.run(); }
+  void fill(void* address, size_t bytes, uint8_t value) override { std::memset(address, value, bytes); }
   std::shared_ptr<Fence> fence(bool timed) override;
   void wait_for(std::shared_ptr<Fence> fence) override;
   bool idle() const override { return completed_.load() == submitted_.load(); }
@@ -37,7 +45,6 @@ class HostQueue final : public Queue {
     std::atomic<bool> raised{false};
   };
 
-  uint64_t push(std::unique_ptr<Task> task);
   void work();
   void run(Task& task);
   void complete_one();
@@ -50,6 +57,7 @@ class HostQueue final : public Queue {
   static constexpr uint64_t kNobodyWaits = UINT64_MAX;
 
   const int priority_;
+  const std::function<void(Task&)> runner_;
   std::mutex mutex_;
   std::condition_variable has_work_;
   std::condition_variable progressed_;

@@ -17,7 +17,7 @@ constexpr std::chrono::seconds kAbandonPatience{10};
 
 // Leaked, since the report's thread may outlive the statics.
 Settings& configured_settings = *new Settings();
-void (*start_callback)() = nullptr;
+Runtime::Hooks start_hooks{};
 std::atomic<Runtime*> running{nullptr};
 std::atomic<int> device_count_at_start{0};
 std::atomic<bool> forked_after_start{false};
@@ -31,16 +31,18 @@ constinit thread_local Selection selection;
 
 }  // namespace
 
-void Runtime::configure(const Settings& settings, void (*on_start)()) {
+void Runtime::configure(const Settings& settings, Hooks hooks) {
   configured_settings = settings;
-  start_callback = on_start;
+  start_hooks = hooks;
   // An earlier run's report must not pass for this one's, even if the device is never used.
   if (!settings.report.empty()) update_report_file(settings.report);
 }
 
 const Settings& Runtime::settings() { return configured_settings; }
 
-Runtime::Runtime() : executor_(std::make_unique<HostExecutor>(host_memory_)) {
+Runtime::Runtime()
+    : executor_(start_hooks.make_executor != nullptr ? start_hooks.make_executor()
+                                                     : std::make_unique<HostExecutor>(host_memory_)) {
   if (const auto seed = settings().shuffle_seed)
     executor_ = std::make_unique<ShuffledExecutor>(std::move(executor_), *seed);
   if (settings().sanitize)
@@ -91,7 +93,7 @@ Runtime& Runtime::get() {
   static Runtime* const runtime = [] {
     running = new Runtime();
     pthread_atfork(nullptr, nullptr, [] { forked_after_start = true; });
-    if (start_callback != nullptr) start_callback();
+    if (start_hooks.on_start != nullptr) start_hooks.on_start();
     return running.load();
   }();
   return *runtime;

@@ -15,8 +15,15 @@ namespace anypu::runtime {
 // destroy their statics is not ours to choose. Thread-safe.
 class Runtime {
  public:
-  // Called once, before anything else here. `on_start` runs when the runtime has started.
-  static void configure(const Settings& settings, void (*on_start)() = nullptr);
+  // What the layer with PyTorch contributes to the start. Either may be null.
+  struct Hooks {
+    // In the place of the host's.
+    std::unique_ptr<Executor> (*make_executor)();
+    void (*on_start)();
+  };
+
+  // Called once, before anything else here.
+  static void configure(const Settings& settings, Hooks hooks = {});
   static const Settings& settings();
 
   // Starts it if need be. Throws in a child that was forked after the start.

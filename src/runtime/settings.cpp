@@ -32,6 +32,12 @@ std::string read_chip(std::string_view text, Settings& settings) {
   return choices;
 }
 
+std::string read_executor(std::string_view text, Settings& settings) {
+  const std::string name = lower(trim(text));
+  settings.on_gpu = name == "cuda";
+  return settings.on_gpu || name == "cpu" ? "" : "cpu or cuda";
+}
+
 template <bool Settings::* Member>
 std::string read_switch(std::string_view text, Settings& settings) {
   const auto value = parse_switch(text);
@@ -73,6 +79,7 @@ constexpr std::array kOptions{
     Option{"devices", "N", "how many devices there are (default: 1, or --nproc)", read_devices},
     Option{"memory", "SIZE", "each device's memory, such as 16GiB (default: the chip's)", read_memory},
     Option{"chip", "NAME", "Ascend910B3 (default), Ascend950, or generic for no restrictions", read_chip},
+    Option{"on", "cpu|cuda", "what the devices compute on (default: cpu)", read_executor},
     Option{"sanitize", "", "raise on stream races, and poison fresh memory",
            read_switch<&Settings::sanitize>},
     Option{"shuffle", "SEED", "run queued work late, in a legal order drawn from the seed", read_shuffle},

@@ -21,6 +21,7 @@ struct Settings {
   int devices = 1;
   const Chip* chip = &chips().front();
   std::optional<uint64_t> memory;
+  bool on_gpu = false;
   // ASCEND_LAUNCH_BLOCKING=1 or TASK_QUEUE_ENABLE=0: operators finish before their call returns.
   bool blocking = false;
   AllocatorOptions allocator;

@@ -81,7 +81,7 @@ double Event::milliseconds_until(const Event& end) const {
   require(timed_ && end.timed_, "created with enable_timing=True");
   require(from && to, "recorded");
   require(from->reached() && to->reached(), "complete; synchronize first");
-  return std::chrono::duration<double, std::milli>(to->time() - from->time()).count();
+  return to->milliseconds_since(*from);
 }
 
 }  // namespace anypu::runtime

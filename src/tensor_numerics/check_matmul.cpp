@@ -6,13 +6,14 @@
 #include <c10/core/GradMode.h>
 
 #include "anypu/precision.h"
-#include "npu/fused/cpu/parallel.h"
+#include "npu/parallel.h"
 #include "numerics/product_check.h"
+#include "tensor_numerics/gpu_product_check.h"
 
 namespace anypu {
 namespace {
 
-using npu::fused::cpu::parallel_ranges;
+using npu::parallel_ranges;
 using numerics::Verdict;
 
 numerics::Arithmetic arithmetic_of(at::ScalarType result) {
@@ -42,7 +43,7 @@ MatmulPrecision allowed_precision(const at::Tensor& a, const at::Tensor& b, cons
   if (c.scalar_type() == at::kFloat) {
     const bool medium = at::globalContext().float32Precision(
                             at::Float32Backend::MKLDNN, at::Float32Op::MATMUL) == at::Float32Precision::BF16;
-    if (medium && !c.is_cuda()) return MatmulPrecision::kBFloat16;
+    if (medium && !tensor_numerics::lies_on_gpu(c)) return MatmulPrecision::kBFloat16;
     return flags.fast_matmul.value_or(false) ? MatmulPrecision::kTf32 : MatmulPrecision::kFull;
   }
   // Operands of another dtype mean that autocast has rounded them.
@@ -53,7 +54,6 @@ MatmulPrecision allowed_precision(const at::Tensor& a, const at::Tensor& b, cons
                                                                  : MatmulPrecision::kFull;
 }
 
-// The check runs on the host, since the device is what is in doubt.
 at::Tensor on_host(const at::Tensor& tensor) {
   const at::Tensor values = tensor.cpu().to(at::kFloat).resolve_neg();
   return values.stride(-1) == 1 || values.stride(-2) == 1 ? values : values.contiguous();
@@ -77,8 +77,8 @@ at::DimVector with_last(c10::IntArrayRef sizes, int64_t last) {
 }
 
 // The verdicts on the rows and on the columns.
-std::pair<at::Tensor, at::Tensor> judge(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c,
-                                        const numerics::Arithmetic& arithmetic) {
+std::pair<at::Tensor, at::Tensor> judge_on_host(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c,
+                                                const numerics::Arithmetic& arithmetic) {
   const c10::IntArrayRef batch = c.sizes().slice(0, c.dim() - 2);
   const int64_t height = c.size(-2);
   const int64_t width = c.size(-1);
@@ -97,6 +97,14 @@ std::pair<at::Tensor, at::Tensor> judge(const at::Tensor& a, const at::Tensor& b
   const int64_t count = c10::multiply_integers(batch);
   count == 1 ? check_range(0, 1) : parallel_ranges(count, (height + width) * a.size(-1), check_range);
   return {rows, columns};
+}
+
+std::pair<at::Tensor, at::Tensor> judge(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c,
+                                        const numerics::Arithmetic& arithmetic) {
+  if (tensor_numerics::lies_on_gpu(c) && a.device() == c.device() && b.device() == c.device()) {
+    if (auto verdicts = tensor_numerics::judge_on_gpu(a, b, c, arithmetic)) return *std::move(verdicts);
+  }
+  return judge_on_host(on_host(a), on_host(b), on_host(c), arithmetic);
 }
 
 at::Tensor suspects_among(const at::Tensor& verdicts) {
@@ -135,8 +143,8 @@ MatmulCheck check_matmul(const at::Tensor& a, const at::Tensor& b, const at::Ten
   const auto fold = [&](const at::Tensor& tensor) {
     return right.dim() == 2 ? tensor.flatten(0, -2) : tensor;
   };
-  const auto [rows, columns] = judge(on_host(fold(left)), on_host(right), on_host(fold(product)), arithmetic);
-  return {suspects_among(rows.view(row_shape)), suspects_among(columns),
+  const auto [rows, columns] = judge(fold(left), right, fold(product), arithmetic);
+  return {suspects_among(rows.reshape(row_shape)), suspects_among(columns),
           unchecked_among(rows) + unchecked_among(columns)};
 }
 

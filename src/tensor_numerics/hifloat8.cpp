@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cstring>
+#include <map>
+#include <mutex>
 
 #include <ATen/TensorIterator.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -9,7 +11,9 @@
 #include <torch/library.h>
 
 #include "numerics/hifloat8.h"
+#include "numerics/hifloat8_gpu.h"
 #include "runtime/text.h"
+#include "tensor_numerics/runtime_kernel.h"
 
 namespace anypu::hifloat8 {
 namespace {
@@ -107,6 +111,47 @@ at::Tensor decode_through_host(const at::Tensor& bytes, at::ScalarType dtype) {
   return decode_on_cpu(bytes.cpu(), dtype).to(bytes.device());
 }
 
+// `output` is as empty_like makes it. Without an encoding, this decodes.
+void convert_on_gpu(const at::Tensor& input, const at::Tensor& output,
+                    std::optional<numerics::Encoding> encoding) {
+  if (input.numel() == 0) return;
+  static std::mutex mutex;
+  static auto& kernels = *new std::map<std::tuple<int, at::ScalarType, at::ScalarType, bool, bool>,
+                                       tensor_numerics::RuntimeKernel>();
+  const std::tuple key(input.get_device(), input.scalar_type(), output.scalar_type(),
+                       encoding && encoding->hybrid, encoding && encoding->saturate);
+  std::unique_lock lock(mutex);
+  auto kernel = kernels.find(key);
+  if (kernel == kernels.end()) {
+    const std::string source = encoding ? numerics::gpu_encoder_source(*encoding)
+                                        : numerics::gpu_decoder_source(format_of(output.scalar_type()));
+    kernel = kernels.try_emplace(key, source, input.device()).first;
+  }
+  lock.unlock();
+
+  const at::Tensor dense =
+      input.is_non_overlapping_and_dense() ? input : at::empty_like(input).copy_(input.detach());
+  const void* from = dense.const_data_ptr();
+  void* to = output.mutable_data_ptr();
+  int64_t count = input.numel();
+  std::array<void*, 3> arguments{static_cast<void*>(&from), static_cast<void*>(&to), &count};
+  kernel->second.launch(count / 8, arguments.data());
+}
+
+at::Tensor encode_on_gpu(const at::Tensor& x, c10::string_view rounding, bool saturate) {
+  if (!tensor_numerics::RuntimeKernel::is_supported()) return encode_through_host(x, rounding, saturate);
+  at::Tensor codes = allocate_codes(x, rounding, saturate);
+  convert_on_gpu(x, codes, encoding_of(x, rounding, saturate));
+  return codes;
+}
+
+at::Tensor decode_on_gpu(const at::Tensor& bytes, at::ScalarType dtype) {
+  if (!tensor_numerics::RuntimeKernel::is_supported()) return decode_through_host(bytes, dtype);
+  at::Tensor values = allocate_values(bytes, dtype);
+  convert_on_gpu(bytes, values, std::nullopt);
+  return values;
+}
+
 template <typename Function>
 auto typed_operator(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Function>();
@@ -116,18 +161,20 @@ auto typed_operator(const char* name) {
 
 TORCH_LIBRARY_FRAGMENT(anypu, library) {
   using c10::DispatchKey;
-  const auto define = [&](const std::string& name, const char* signature, auto cpu, auto meta, auto others) {
+  const auto define = [&](const std::string& name, const char* signature, auto cpu, auto gpu, auto meta,
+                          auto others) {
     library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
     library.impl(name.c_str(), torch::dispatch(DispatchKey::CPU, cpu));
+    library.impl(name.c_str(), torch::dispatch(DispatchKey::CUDA, gpu));
     library.impl(name.c_str(), torch::dispatch(DispatchKey::Meta, meta));
     library.impl(name.c_str(), torch::dispatch(DispatchKey::CompositeExplicitAutograd, others));
     // Bytes have no gradient.
     library.impl(name.c_str(), torch::dispatch(DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
   };
   define("hifloat8_encode", "(Tensor x, str rounding='ties_away', bool saturate=False) -> Tensor",
-         encode_on_cpu, allocate_codes, encode_through_host);
-  define("hifloat8_decode", "(Tensor bytes, ScalarType dtype) -> Tensor", decode_on_cpu, allocate_values,
-         decode_through_host);
+         encode_on_cpu, encode_on_gpu, allocate_codes, encode_through_host);
+  define("hifloat8_decode", "(Tensor bytes, ScalarType dtype) -> Tensor", decode_on_cpu, decode_on_gpu,
+         allocate_values, decode_through_host);
 }
 
 at::Tensor encode(const at::Tensor& x, Rounding rounding, bool saturate) {

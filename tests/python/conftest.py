@@ -4,12 +4,24 @@ import pytest
 import torch
 
 import anypu.npu
+from support import ON_GPU
 
 # A shell's background job ignores Ctrl-C, and so would the processes whose tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Most tests share this process. Those that need other options start their own, with `support.run`.
 anypu.npu.enable(devices=4, memory="4GiB", chip="generic")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "host_only(reason): left out when the device runs on a GPU")
+    config.addinivalue_line("markers", "gpu_only: left out unless the device runs on a GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    marker = "host_only" if ON_GPU else "gpu_only"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+    items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 @pytest.fixture(autouse=True)

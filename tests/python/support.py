@@ -13,12 +13,17 @@ from anypu._native import C
 
 ROOT = Path(__file__).resolve().parents[2]
 ANYPU = str(Path(sys.executable).parent / "anypu")
+ON_GPU = os.environ.get("ANYPU_ON") == "cuda"
+ON_REAL_GPU = ON_GPU and "gpu_stand_in" not in os.environ.get("LD_PRELOAD", "")
 
 
 def clean_environment(**variables):
     """This process's environment without whatever switched the device on."""
     dropped = ("ANYPU_", "_ANYPU_", "ASCEND_", "PYTHONPATH", "CUDA_VISIBLE_DEVICES")
-    return {name: value for name, value in os.environ.items() if not name.startswith(dropped)} | variables
+    kept = ("ANYPU_ON", "CUDA_VISIBLE_DEVICES") if ON_GPU else ()
+    return {
+        name: value for name, value in os.environ.items() if name in kept or not name.startswith(dropped)
+    } | variables
 
 
 def run(*command, status=0, cwd=None, **variables):

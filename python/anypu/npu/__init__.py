@@ -15,6 +15,7 @@ def enable(
     *,
     memory: int | str | None = None,
     chip: str | None = None,
+    on: str | None = None,
     sanitize: bool | None = None,
     shuffle: int | None = None,
     strict: bool | None = None,
@@ -30,6 +31,7 @@ def enable(
         devices: From 1 to 32. The default is 1.
         memory: Each device's memory, in bytes or as text such as "16GiB". The default is the chip's.
         chip: "Ascend910B3" (the default), "Ascend950" or "generic".
+        on: What the devices compute on: "cpu" (the default) or "cuda".
         sanitize: Raises on stream races.
         shuffle: Runs queued work late, in a legal order drawn from this seed.
         strict: Raises on CPU fallbacks, documented limits and float64 casts.
@@ -38,7 +40,8 @@ def enable(
 
     Raises:
         ValueError: An option or a variable is not valid.
-        RuntimeError: CUDA has started, or another out-of-tree back end is loaded. Nothing has changed.
+        RuntimeError: CUDA has started, another out-of-tree back end is loaded, or there is no GPU to be `on`.
+            Nothing has changed.
     """
     from _anypu_launch.environment import OVERLAY, switch_on_variables
 
@@ -50,6 +53,7 @@ def enable(
         "devices": devices,
         "memory": memory,
         "chip": chip,
+        "on": on,
         "sanitize": sanitize,
         "shuffle": shuffle,
     }

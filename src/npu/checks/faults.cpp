@@ -4,6 +4,7 @@
 #include <mutex>
 #include <vector>
 
+#include "npu/alias.h"
 #include "npu/errors.h"
 #include "runtime/text.h"
 
@@ -42,7 +43,7 @@ std::vector<std::shared_ptr<Fault>> due_faults(Fault::Kind kind, int device, std
 
 struct BitAddress {
   char* byte;
-  char mask;
+  uint8_t mask;
 };
 
 BitAddress locate_bit(const Fault& fault, const Access& result, const char* name) {
@@ -57,7 +58,7 @@ BitAddress locate_bit(const Fault& fault, const Access& result, const char* name
     rest /= result.sizes[dimension];
   }
   char* first = static_cast<char*>(const_cast<void*>(result.first));
-  return {first + offset * result.item_size + bit / 8, static_cast<char>(1 << bit % 8)};
+  return {first + offset * result.item_size + bit / 8, static_cast<uint8_t>(1 << bit % 8)};
 }
 
 }  // namespace
@@ -96,7 +97,8 @@ std::unique_ptr<runtime::Task> with_faults(const runtime::Stream& stream, const 
     task->name = name;
     task = runtime::make_task([flip = locate_bit(*fault, *result, name), inner = std::move(task)] {
       inner->run();
-      *flip.byte ^= flip.mask;
+      const KernelScope scope;
+      alias_of_bytes(flip.byte, 1).bitwise_xor_(flip.mask);
     });
   }
   return task;

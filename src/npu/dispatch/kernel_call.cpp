@@ -3,23 +3,25 @@
 #include <cstring>
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/zeros.h>
 
 #include "npu/errors.h"
+#include "npu/gpu/kernels.h"
 #include "npu/launch.h"
 
 namespace anypu::npu {
 namespace {
 
-c10::IValue without_tensors(const c10::IValue& value) {
+c10::IValue without_tensors(const c10::IValue& value, c10::Device device) {
   if (value.isTensor()) return at::Tensor();
-  if (value.isDevice()) return c10::Device(c10::kCPU);
+  if (value.isDevice()) return device;
   if (value.isGenerator()) return {};
   if (!value.isList()) return value;
   const auto elements = value.toListRef();
   if (std::ranges::none_of(elements, &c10::IValue::isTensor)) return value;
   c10::impl::GenericList list(value.toList().elementType());
   list.reserve(elements.size());
-  for (const c10::IValue& element : elements) list.push_back(without_tensors(element));
+  for (const c10::IValue& element : elements) list.push_back(without_tensors(element, device));
   return list;
 }
 
@@ -27,7 +29,7 @@ c10::IValue without_tensors(const c10::IValue& value) {
 at::Tensor snapshot(const at::Tensor& tensor) {
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.use_count() <= 2) return tensor;
   const KernelScope scope;
-  at::Tensor copy = host_alias(tensor).clone();
+  at::Tensor copy = alias_of(tensor).clone();
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) copy.unsafeGetTensorImpl()->set_wrapped_number(true);
   return copy;
 }
@@ -36,6 +38,14 @@ at::Tensor snapshot(const at::Tensor& tensor) {
 void follow_thread_count(int threads) {
   thread_local int followed = 0;
   if (std::exchange(followed, threads) != threads) at::init_num_threads();
+}
+
+std::shared_ptr<void> zeroed_memory(size_t bytes, c10::Device device) {
+  // Pages that the kernel never touches then cost nothing.
+  if (device.is_cpu()) return {std::calloc(bytes, 1), std::free};
+  const auto tensor = std::make_shared<at::Tensor>(
+      at::zeros(static_cast<int64_t>(bytes), at::device(device).dtype(at::kByte)));
+  return {tensor, tensor->mutable_data_ptr()};
 }
 
 // Where a result has to end up.
@@ -51,13 +61,17 @@ struct Destination {
            (result.numel() == 0 || result.const_data_ptr() == first());
   }
 
-  void receive(const at::Tensor& result) const {
+  void receive(const at::Tensor& result, c10::Device device) const {
+    const auto place = [&](const Layout& as) {
+      return tensor_over(borrow_storage(first(), layout.span_bytes(), device), as, 0);
+    };
     if (layout.places_elements_like(result) && !result.is_non_overlapping_and_dense() &&
         std::ranges::count(layout.strides, 0) > 0) {
       // copy_ refuses to write an expanded tensor.
-      std::memmove(first(), result.const_data_ptr(), layout.span_bytes());
+      const auto span = static_cast<int64_t>(layout.span_bytes() / result.itemsize());
+      place({layout.dtype, {span}, {1}, layout.conj, layout.neg}).copy_(result.as_strided(span, 1));
     } else {
-      tensor_over(borrow_storage(first(), layout.span_bytes()), layout, 0).copy_(result);
+      place(layout).copy_(result);
     }
   }
 };
@@ -73,8 +87,11 @@ void check_against_plan(const at::Tensor& result, const Layout& layout) {
 }  // namespace
 
 KernelCall::KernelCall(std::shared_ptr<const Plan> plan, const Invocation& invocation, RandomDraw draw)
-    : plan_(std::move(plan)), draw_(draw), threads_(at::get_num_threads()) {
-  for (const c10::IValue& value : invocation.arguments) arguments_.push_back(without_tensors(value));
+    : plan_(std::move(plan)),
+      draw_(draw),
+      device_(kernel_device(invocation.device)),
+      threads_(at::get_num_threads()) {
+  for (const c10::IValue& value : invocation.arguments) arguments_.push_back(without_tensors(value, device_));
   for (const Operand& operand : invocation.operands) {
     const at::Tensor& tensor = *operand.tensor;
     if (operand.on_host) {
@@ -102,7 +119,7 @@ void KernelCall::use_scratch(ScratchFill fill) {
     if (slots[i].on_host) continue;
     const auto [begin, end] = spans[slots[i].storage_owner];
     auto& memory = scratch_[slots[i].storage_owner];
-    if (!memory) memory.reset(std::calloc(end - begin + 1, 1), std::free);
+    if (!memory) memory = zeroed_memory(end - begin + 1, device_);
     TORCH_CHECK_WITH(OutOfMemoryError, memory, "NPU out of memory. This machine has no room to plan ",
                      plan_->info.name);
 
@@ -111,11 +128,13 @@ void KernelCall::use_scratch(ScratchFill fill) {
     Binding& binding = bindings_[i];
     binding = {memory.get(), end - begin, binding.storage_offset - static_cast<int64_t>(begin) / item};
     const auto view = [&](const Layout& as) {
-      return tensor_over(borrow_storage(binding.base, binding.storage_bytes), as, binding.storage_offset);
+      return tensor_over(borrow_storage(binding.base, binding.storage_bytes, device_), as,
+                         binding.storage_offset);
     };
     if (fill == ScratchFill::kIdentity && layout.sizes.size() >= 2) {
       view(layout).diagonal(0, -2, -1).fill_(1);
-    } else if (fill != ScratchFill::kZeros) {
+    } else if (fill != ScratchFill::kZeros &&
+               (fill != ScratchFill::kHarmless || !at::isIntegralType(layout.dtype, true))) {
       view(Layout::contiguous(static_cast<int64_t>(layout.span_bytes()) / item, layout.dtype)).fill_(1);
     }
   }
@@ -136,7 +155,7 @@ KernelResults KernelCall::bind() const {
     } else {
       c10::Storage storage = slot.storage_owner < static_cast<int>(i)
                                  ? results.operands[slot.storage_owner].storage()
-                                 : borrow_storage(binding.base, binding.storage_bytes);
+                                 : borrow_storage(binding.base, binding.storage_bytes, device_);
       results.operands.push_back(tensor_over(std::move(storage), slot.layout, binding.storage_offset));
       if (slot.flips_conj) results.operands.back()._set_conj(!slot.layout.conj);
     }
@@ -153,6 +172,7 @@ KernelResults KernelCall::bind() const {
 
 void KernelCall::call_kernel(torch::jit::Stack& stack) const {
   const OperatorInfo& info = plan_->info;
+  if (!device_.is_cpu()) return gpu::call_kernel(info, stack, draw_);
   if (info.generator_argument >= 0) stack[info.generator_argument] = host_generator_for(draw_);
   follow_thread_count(threads_);
   info.op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
@@ -219,7 +239,7 @@ bool KernelCall::deliver(const KernelResults& results, const Lending& lending) c
     const void* base = result.storage().data();
     if (base == destination.base || lending.is_lent(base)) result = result.clone();
   }
-  for (const auto& [destination, result] : astray) destination.receive(result);
+  for (const auto& [destination, result] : astray) destination.receive(result, device_);
   return false;
 }
 

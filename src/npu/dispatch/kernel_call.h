@@ -9,15 +9,16 @@
 
 namespace anypu::npu {
 
-// The CPU tensors that a kernel was given and what it returned.
+// The aliases that a kernel was given and what it returned.
 struct KernelResults {
   c10::SmallVector<at::Tensor, 6> operands;
   torch::jit::Stack values;
 };
 
-enum class ScratchFill { kZeros, kOnes, kIdentity };
+// kHarmless is ones where they are weights or divisors, and zeros where they could be indices or masks.
+enum class ScratchFill { kZeros, kOnes, kIdentity, kHarmless };
 
-// One run of a CPU kernel on device memory. It holds addresses and plain values, and no npu tensor.
+// One run of a CPU or GPU kernel on device memory. It holds addresses and plain values, and no npu tensor.
 class KernelCall final : public runtime::Task {
  public:
   KernelCall(std::shared_ptr<const Plan> plan, const Invocation& invocation, RandomDraw draw);
@@ -59,6 +60,7 @@ class KernelCall final : public runtime::Task {
   c10::SmallVector<Binding, 4> bindings_;
   c10::SmallVector<void*, 3> output_bases_;
   RandomDraw draw_;
+  c10::Device device_;
   int threads_;
   std::vector<std::shared_ptr<void>> scratch_;
   std::unique_ptr<KernelResults> adopted_;

@@ -6,6 +6,7 @@
 
 #include "npu/device.h"
 #include "npu/enable.h"
+#include "npu/gpu/gpus.h"
 #include "runtime/text.h"
 
 namespace anypu::npu {
@@ -22,8 +23,9 @@ class LendingAllocator final : public c10::Allocator {
     Lending* lending = active_lending;
     if (lending == nullptr || bytes == 0) return inner->allocate(bytes);
     void* lent = lending->take(bytes);
-    c10::DataPtr data =
-        lent != nullptr ? c10::DataPtr(lent, lent, c10::NoDelete, c10::kCPU) : inner->allocate(bytes);
+    c10::DataPtr data = lent == nullptr ? inner->allocate(bytes)
+                                        : c10::DataPtr(lent, lent, c10::NoDelete,
+                                                       on_gpu() ? gpu::current_device() : c10::kCPU);
     lending->note(data.get(), bytes);
     return data;
   }
@@ -41,19 +43,24 @@ class LendingAllocator final : public c10::Allocator {
 void check_room_for(size_t bytes, int device) {
   // Reading the machine's figures is too slow for small requests, which cannot do harm.
   if (bytes < 64U << 20) return;
-  const uint64_t room =
-      std::min(runtime_device(device).allocator().capacity(), runtime::available_host_memory());
+  const uint64_t room = std::min(runtime_device(device).allocator().capacity(),
+                                 on_gpu() ? UINT64_MAX : runtime::available_host_memory());
   TORCH_CHECK_WITH(OutOfMemoryError, bytes <= room, "NPU out of memory. Tried to allocate ",
                    runtime::format_size(bytes), " (NPU ", device, "; ", runtime::format_size(room),
                    " is the most that the device and this machine could give).");
 }
 
 const OnEnable kInstallLendingAllocator([] {
-  LendingAllocator::inner = c10::GetCPUAllocator();
-  c10::SetCPUAllocator(new LendingAllocator(), /*priority=*/UINT8_MAX);
+  LendingAllocator::inner = on_gpu() ? c10::GetAllocator(kGpu) : c10::GetCPUAllocator();
+  if (!on_gpu()) c10::SetCPUAllocator(&lending_allocator(), /*priority=*/UINT8_MAX);
 });
 
 }  // namespace
+
+c10::Allocator& lending_allocator() {
+  static auto& allocator = *new LendingAllocator();
+  return allocator;
+}
 
 Lending::Lending() : outer_(std::exchange(active_lending, this)) {}
 

@@ -3,11 +3,12 @@
 #include <cstddef>
 #include <vector>
 
+#include <c10/core/Allocator.h>
 #include <c10/util/SmallVector.h>
 
 namespace anypu::npu {
 
-// Lets a CPU kernel write straight into device memory. While a Lending lives, the CPU allocator answers the
+// Lets a kernel write straight into device memory. While a Lending lives, the lending allocator answers the
 // chosen allocations of its thread with the outputs that the launch has already handed to the caller.
 class Lending {
  public:
@@ -48,5 +49,8 @@ class Lending {
   c10::SmallVector<Loan, 4> loans_;
   c10::SmallVector<Allocation, 16> allocations_;
 };
+
+// Allocates on the executor's kind of device. On the host it is the CPU's allocator.
+c10::Allocator& lending_allocator();
 
 }  // namespace anypu::npu

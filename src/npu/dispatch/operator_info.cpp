@@ -13,9 +13,14 @@ using Waits = OperatorInfo::Waits;
 
 // Where the operator's tags do not tell. docs/operators.md lists every operator that waits.
 const std::map<std::string_view, Waits> kWaitingOperators{
-    {"aten::index", Waits::kWithMask},        {"aten::_index_put_impl_", Waits::kWithMaskAndValues},
-    {"aten::_unique", Waits::kAlways},        {"aten::_ctc_loss_backward", Waits::kAlways},
-    {"aten::segment_reduce", Waits::kAlways}, {"aten::_segment_reduce_backward", Waits::kAlways},
+    {"aten::index", Waits::kWithMask},
+    {"aten::_index_put_impl_", Waits::kWithMaskAndValues},
+    {"aten::_unique", Waits::kAlways},
+    {"aten::_ctc_loss_backward", Waits::kAlways},
+    {"aten::_scaled_dot_product_flash_attention", Waits::kNever},
+    {"aten::_scaled_dot_product_cudnn_attention", Waits::kNever},
+    {"aten::segment_reduce", Waits::kAlways},
+    {"aten::_segment_reduce_backward", Waits::kAlways},
 };
 
 const std::set<std::string_view> kTakeStepSizes{
@@ -65,20 +70,24 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
     : op(op), schema(op.schema()), name(c10::toString(op.operator_name())) {
   const std::string& base = schema.name();
   built_in = base.starts_with("aten::") || base.starts_with("anypu::");
-  foreach
-    = base.starts_with("aten::_foreach_");
-  ignores_scalar_values = foreach || base.starts_with("aten::_fused_") || kTakeStepSizes.contains(base);
+  is_foreach = base.starts_with("aten::_foreach_");
+  ignores_scalar_values = is_foreach || base.starts_with("aten::_fused_") || kTakeStepSizes.contains(base);
   waits = built_in ? decide_waiting(op) : Waits::kAlways;
+  const bool is_structured =
+      op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional);
+  // These two shrink their result once they have made it, which the `out=` form then warns of.
+  has_faithful_twin = is_structured && base != "aten::mse_loss" && base != "aten::smooth_l1_loss";
   // That of `index` moves and converts its indices.
-  has_shape_function = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) &&
-                       base != "aten::index";
+  has_shape_function = is_structured && base != "aten::index";
   shape_rule = find_shape_rule(name);
 
   // These two update their running statistics although their schemas do not say so.
   const bool hides_writes = base == "aten::native_batch_norm" || base == "aten::batch_norm_update_stats";
+  const bool seeded = op.hasTag(at::Tag::nondeterministic_seeded) && !base.ends_with("backward");
   for (const c10::Argument& argument : schema.arguments()) {
     const int index = static_cast<int>(arguments.size());
     if (argument.name() == "training") training_argument = index;
+    if (seeded && (argument.name() == "dropout_p" || argument.name() == "p")) dropout_argument = index;
     if (argument.type()->isSubtypeOf(*c10::OptionalType::create(c10::GeneratorType::get()))) {
       generator_argument = index;
     }
@@ -107,6 +116,10 @@ bool OperatorInfo::waits_for_stream(c10::ArrayRef<c10::IValue> values) const {
       break;
   }
   return true;
+}
+
+bool OperatorInfo::draws(c10::ArrayRef<c10::IValue> values) const {
+  return generator_argument >= 0 || (dropout_argument >= 0 && values[dropout_argument].toDouble() > 0);
 }
 
 bool OperatorInfo::writes(size_t argument, c10::ArrayRef<c10::IValue> values) const {

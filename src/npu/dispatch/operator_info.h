@@ -15,6 +15,8 @@ struct OperatorInfo {
 
   // Whether this call has to wait for its stream, because its result's shape or type depends on values.
   bool waits_for_stream(c10::ArrayRef<c10::IValue> arguments) const;
+  // Whether this call takes numbers from a generator.
+  bool draws(c10::ArrayRef<c10::IValue> arguments) const;
   bool writes(size_t argument, c10::ArrayRef<c10::IValue> arguments) const;
 
   enum class Waits { kNever, kAlways, kWithMask, kWithMaskAndValues };
@@ -33,12 +35,16 @@ struct OperatorInfo {
   std::vector<int> returned_argument;
   int generator_argument = -1;
   int training_argument = -1;
+  // Of an operator that has no generator argument, and drops with the default generator's numbers.
+  int dropout_argument = -1;
   Waits waits = Waits::kNever;
   // PyTorch's and ours. Other kernels may have side effects or need Python, so they never leave the caller.
   bool built_in = false;
-  bool foreach = false;
+  bool is_foreach = false;
   // Its numbers are step sizes and the like, which change at every step and never a shape.
   bool ignores_scalar_values = false;
+  // A structured operator has a composite twin, which allocates the results and calls the `out=` form.
+  bool has_faithful_twin = false;
   bool has_shape_function = false;
   ShapeRule shape_rule = nullptr;
 };

@@ -39,12 +39,19 @@ Planned observe(const Invocation& invocation, RandomDraw draw, std::optional<Scr
   return {plan, std::move(results)};
 }
 
+std::vector<ScratchFill> fills_for(const OperatorInfo& info) {
+  if (!on_gpu()) return {ScratchFill::kZeros, ScratchFill::kOnes, ScratchFill::kIdentity};
+  // An assertion in a GPU kernel ends the process's use of the GPU, so the first try must not set one off.
+  const bool asserts = info.name.find("assert_async") != std::string::npos;
+  return {asserts ? ScratchFill::kOnes : ScratchFill::kHarmless, ScratchFill::kIdentity, ScratchFill::kOnes};
+}
+
 // Zeros are valid indices, ones are valid divisors, and the identity can be factorized. What fails on all
 // three does not depend on values.
 Planned plan_from_trial(const Invocation& invocation, RandomDraw draw, std::exception_ptr error) {
   IgnoreWarnings ignore;
   const c10::WarningUtils::WarningHandlerGuard quiet(&ignore);
-  for (const ScratchFill fill : {ScratchFill::kZeros, ScratchFill::kOnes, ScratchFill::kIdentity}) {
+  for (const ScratchFill fill : fills_for(invocation.info)) {
     try {
       Planned planned = observe(invocation, draw, fill);
       ++dispatch_counters().plans_from_trials;
@@ -74,7 +81,8 @@ Planned plan_from_kernel(const Invocation& invocation, const runtime::Stream& st
   }
   // If the values were at fault, the trial succeeds, and the launch fails on the stream as any later one
   // would.
-  return plan_from_trial(invocation, draw, error);
+  stream.queue().run_here(*runtime::make_task([&] { planned = plan_from_trial(invocation, draw, error); }));
+  return planned;
 }
 
 // PyTorch's shape function is the part of a structured operator's composite kernel before its `out=` call.

@@ -3,6 +3,9 @@
 #include <atomic>
 #include <set>
 
+#include <torch/csrc/jit/frontend/function_schema_parser.h>
+
+#include "npu/device.h"
 #include "npu/dispatch/run_operator.h"
 #include "npu/errors.h"
 
@@ -10,9 +13,9 @@ namespace anypu::npu {
 namespace {
 
 // Composites that choose or refuse by device type, so they have to see the aliases.
-const std::set<std::string> kComposedOnTheCpu{"aten::convolution", "aten::_convolution",
-                                              "aten::convolution_backward", "aten::mode",
-                                              "aten::conj_physical_"};
+const std::set<std::string> kComposedOnAliases{"aten::convolution", "aten::_convolution",
+                                               "aten::convolution_backward", "aten::mode",
+                                               "aten::conj_physical_"};
 
 class NamedKernel final : public c10::OperatorKernel {
  public:
@@ -26,9 +29,14 @@ class NamedKernel final : public c10::OperatorKernel {
   std::atomic<const OperatorInfo*> info_{nullptr};
 };
 
+bool has_kernel(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) ||
+         (on_gpu() && op.hasKernelForDispatchKey(kGpuKey));
+}
+
 void run_unnamed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(c10::DispatchKey::CPU), "Could not run '",
-                              op.operator_name(), "' on npu: it has neither an npu kernel nor a CPU kernel",
+  TORCH_CHECK_NOT_IMPLEMENTED(has_kernel(op), "Could not run '", op.operator_name(),
+                              "' on npu: it has neither an npu kernel nor a CPU kernel",
                               ops_error(ErrorCode::kNotSupported));
   run_operator(operator_info(op), *stack);
 }
@@ -38,9 +46,9 @@ bool is_claimed(const c10::OperatorHandle& op) {
   const c10::OperatorName& name = op.operator_name();
   if (!name.name.starts_with("aten::") && !name.name.starts_with("anypu::")) return false;
   if (op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) return false;
-  if (op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) return true;
+  if (has_kernel(op)) return true;
   if (name.overload_name.ends_with("out")) return false;
-  return kComposedOnTheCpu.contains(name.name) ||
+  return kComposedOnAliases.contains(name.name) ||
          (name.name.starts_with("aten::_foreach_") &&
           op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd));
 }
@@ -49,6 +57,12 @@ bool is_claimed(const c10::OperatorHandle& op) {
 
 torch::Library& kernel_library(const char* operator_namespace, c10::DispatchKey key) {
   return *new torch::Library(torch::Library::IMPL, operator_namespace, key, __FILE__, __LINE__);
+}
+
+void fill_in(const char* name, torch::CppFunction kernel) {
+  static torch::Library& library = kernel_library();
+  const auto op = c10::Dispatcher::singleton().findOp(torch::jit::parseName(std::string("aten::") + name));
+  if (!on_gpu() || !op.value().hasKernelForDispatchKey(kGpuKey)) library.impl(name, std::move(kernel));
 }
 
 void claim_remaining_operators() {

@@ -8,7 +8,11 @@ namespace anypu::npu {
 torch::Library& kernel_library(const char* operator_namespace = "aten",
                                c10::DispatchKey key = c10::DispatchKey::PrivateUse1);
 
-// Sends every operator that has a CPU kernel and no npu kernel yet, present or future, to run_operator.
+// Registers a kernel for an `aten` operator, unless the executor is a GPU that has one.
+void fill_in(const char* name, torch::CppFunction kernel);
+
+// Sends every operator that has a CPU or GPU kernel and no npu kernel yet, present or future, to
+// run_operator.
 void claim_remaining_operators();
 
 }  // namespace anypu::npu

@@ -23,6 +23,7 @@ Accesses accesses_of(const Invocation& invocation) {
 }
 
 std::optional<at::Generator> generator_of(const Invocation& invocation) {
+  if (invocation.info.generator_argument < 0) return std::nullopt;
   return invocation.arguments[invocation.info.generator_argument].toOptional<at::Generator>();
 }
 
@@ -94,7 +95,7 @@ Planned plan_for(const Invocation& invocation, const runtime::Stream& stream, Ra
 void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
   if (computing_shapes()) return return_written_arguments(info, stack);
   const Invocation invocation(info, torch::jit::last(stack, info.arguments.size()));
-  if (info.foreach && invocation.stray != nullptr) {
+  if (info.is_foreach && invocation.stray != nullptr) {
     // Lists may span devices, which PyTorch's own loop over the tensors handles.
     return info.op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack);
   }
@@ -103,7 +104,7 @@ void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
   for (const Operand& operand : invocation.operands) check_within_storage(*operand.tensor, info.name.c_str());
   const runtime::Stream& stream = runtime::current_stream(invocation.device);
   Recording* const recording = Recording::of(stream);
-  const bool is_random = info.generator_argument >= 0;
+  const bool is_random = info.draws(invocation.arguments);
   const RandomDraw draw =
       is_random && !recording ? draw_from(generator_of(invocation), invocation.device) : RandomDraw();
 
@@ -113,7 +114,7 @@ void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
     const at::Tensor& tensor = *invocation.operands[i].tensor;
     if (plan.slots[i].resized) resize_as_planned(tensor, plan.slots[i].layout, planned.results.has_value());
     // Autograd leaves this to the kernel of an in-place foreach operator.
-    if (info.foreach && plan.slots[i].written) tensor.unsafeGetTensorImpl()->bump_version();
+    if (info.is_foreach && plan.slots[i].written) tensor.unsafeGetTensorImpl()->bump_version();
   }
 
   Outputs outputs = allocate_outputs(plan, stream);

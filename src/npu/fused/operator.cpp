@@ -35,10 +35,10 @@ std::vector<Tensor> tensors_among(const Values& values) {
 Values aliases_of(Values values) {
   for (c10::IValue& value : values) {
     if (value.isTensor() && value.toTensor().defined()) {
-      value = host_alias(value.toTensor());
+      value = alias_of(value.toTensor());
     } else if (value.isTensorList()) {
       std::vector<Tensor> list = value.toTensorVector();
-      for (Tensor& tensor : list) tensor = host_alias(tensor);
+      for (Tensor& tensor : list) tensor = alias_of(tensor);
       value = std::move(list);
     }
   }

@@ -19,9 +19,9 @@ namespace {
 
 using at::Tensor;
 
-// Runs the CPU's kernel for the operator, which the dispatcher would no longer reach.
+// Runs the executor's kernel for the operator, which the dispatcher would no longer reach.
 template <typename... Arguments>
-Tensor run_cpu_kernel(const char* name, const char* overload, Arguments&&... arguments) {
+Tensor run_plain_kernel(const char* name, const char* overload, Arguments&&... arguments) {
   torch::jit::Stack stack{c10::IValue(std::forward<Arguments>(arguments))...};
   run_operator(operator_info(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload)), stack);
   return stack[0].toTensor();
@@ -38,7 +38,7 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double probability, std:
 // With a promised size nothing has to wait, and the stream checks the promise.
 Tensor repeat_indices(const Tensor& repeats, std::optional<int64_t> size) {
   if (!size || repeats.numel() == 0)
-    return run_cpu_kernel("aten::repeat_interleave", "Tensor", repeats, size);
+    return run_plain_kernel("aten::repeat_interleave", "Tensor", repeats, size);
   TORCH_CHECK(repeats.dim() == 1, "repeat_interleave only accept 1D vector as repeat");
   TORCH_CHECK(repeats.scalar_type() == at::kLong || repeats.scalar_type() == at::kInt,
               "repeats has to be Long or Int tensor");
@@ -52,10 +52,10 @@ Tensor repeat_indices(const Tensor& repeats, std::optional<int64_t> size) {
 // Frameworks count tokens per expert with it, and the CPU takes only floating input.
 Tensor histc(const Tensor& self, int64_t bins, const at::Scalar& min, const at::Scalar& max) {
   if (!at::isIntegralType(self.scalar_type(), /*includeBool=*/false)) {
-    return run_cpu_kernel("aten::histc", "", self, bins, min, max);
+    return run_plain_kernel("aten::histc", "", self, bins, min, max);
   }
   const Tensor exact = self.new_empty(self.sizes(), at::kDouble).copy_(self);
-  return run_cpu_kernel("aten::histc", "", exact, bins, min, max).to(self.scalar_type());
+  return run_plain_kernel("aten::histc", "", exact, bins, min, max).to(self.scalar_type());
 }
 
 // A half-precision product may be asked for in float32, which is what it accumulates in.
@@ -102,20 +102,22 @@ struct IntoOut<Function> {
   }
 };
 
+template <auto Function>
+void fill_in_with_out(const std::string& name) {
+  fill_in(name.c_str(), torch::CppFunction(TORCH_FN(Function)));
+  fill_in((name + "_out").c_str(), torch::CppFunction(TORCH_FN(IntoOut<Function>::call)));
+}
+
 const OnEnable kRegisterAcceleratorOps([] {
   kernel_library()
-      .impl("native_dropout", TORCH_FN(dropout))
       .impl("repeat_interleave.Tensor", TORCH_FN(repeat_indices))
       .impl("histc", TORCH_FN(histc))
-      .impl("histc.out", TORCH_FN(IntoOut<histc>::call))
-      .impl("mm.dtype", TORCH_FN(mm_as))
-      .impl("mm.dtype_out", TORCH_FN(IntoOut<mm_as>::call))
-      .impl("bmm.dtype", TORCH_FN(bmm_as))
-      .impl("bmm.dtype_out", TORCH_FN(IntoOut<bmm_as>::call))
-      .impl("addmm.dtype", TORCH_FN(addmm_as))
-      .impl("addmm.dtype_out", TORCH_FN(IntoOut<addmm_as>::call))
-      .impl("baddbmm.dtype", TORCH_FN(baddbmm_as))
-      .impl("baddbmm.dtype_out", TORCH_FN(IntoOut<baddbmm_as>::call));
+      .impl("histc.out", TORCH_FN(IntoOut<histc>::call));
+  fill_in("native_dropout", torch::CppFunction(TORCH_FN(dropout)));
+  fill_in_with_out<mm_as>("mm.dtype");
+  fill_in_with_out<bmm_as>("bmm.dtype");
+  fill_in_with_out<addmm_as>("addmm.dtype");
+  fill_in_with_out<baddbmm_as>("baddbmm.dtype");
 });
 
 }  // namespace

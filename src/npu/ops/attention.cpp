@@ -8,6 +8,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include "npu/device.h"
 #include "npu/dispatch/registration.h"
 #include "npu/enable.h"
 
@@ -54,6 +55,7 @@ auto fused_attention_backward(const Tensor& grad, const Tensor& query, const Ten
 }
 
 const OnEnable kRegisterAttention([] {
+  if (on_gpu()) return;
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_attention);
   kernel_library()
       .impl("_fused_sdp_choice", TORCH_FN(choose_attention))

@@ -20,12 +20,13 @@ constexpr const char* kCopyName = "aten::copy_";
 
 void copy_aliases(const at::Tensor& to, const at::Tensor& from) {
   const KernelScope scope;
-  to.copy_(from);
+  // A GPU has read pageable memory when the call returns. A download must have arrived before the next task.
+  to.copy_(from, /*non_blocking=*/!to.is_cpu());
 }
 
 void queue_copy(const runtime::Stream& stream, const at::Tensor& to, const at::Tensor& from) {
   launch(torch_stream(stream), kCopyName, {writes(to), reads(from)},
-         [to = host_alias(to), from = host_alias(from)] { copy_aliases(to, from); });
+         [to = alias_of(to), from = alias_of(from)] { copy_aliases(to, from); });
   if (runtime::Runtime::operators_block() && stream.capture() == nullptr) stream.synchronize();
 }
 
@@ -33,9 +34,10 @@ void queue_copy(const runtime::Stream& stream, const at::Tensor& to, const at::T
 void queue_watched_download(const runtime::Stream& stream, const at::Tensor& to, const at::Tensor& from) {
   const Layout layout = Layout::of(to);
   const std::shared_ptr<char[]> staged = std::make_unique_for_overwrite<char[]>(layout.span_bytes());
-  const at::Tensor stand_in = tensor_over(borrow_storage(staged.get(), layout.span_bytes()), layout, 0);
+  const at::Tensor stand_in =
+      tensor_over(borrow_storage(staged.get(), layout.span_bytes(), c10::kCPU), layout, 0);
   launch(torch_stream(stream), kCopyName, {writes(to), reads(from)},
-         [staged, stand_in, from = host_alias(from)] { copy_aliases(stand_in, from); });
+         [staged, stand_in, from = alias_of(from)] { copy_aliases(stand_in, from); });
   stream.sanitizer()->hold_back_download(stream, writes(to).as_use().region, staged);
 }
 
@@ -62,10 +64,10 @@ void copy_with_host(const at::Tensor& to, const at::Tensor& from, bool non_block
     // Pageable memory is staged, so the caller may reuse it at once.
     const KernelScope scope;
     launch(torch_stream(stream), kCopyName, {writes(to)},
-           [to = host_alias(to), staged = host_alias(from).clone()] { copy_aliases(to, staged); });
+           [to = alias_of(to), staged = alias_of(from).clone()] { copy_aliases(to, staged); });
   } else {
     launch_and_wait(stream, kCopyName, {writes(to), reads(from)},
-                    [&] { copy_aliases(host_alias(to), host_alias(from)); });
+                    [&] { copy_aliases(alias_of(to), alias_of(from)); });
   }
 }
 
@@ -111,7 +113,7 @@ at::Scalar read_scalar(const at::Tensor& self) {
   at::Scalar value;
   launch_and_wait(runtime::current_stream(self.device().index()), kName, {reads(self)}, [&] {
     const KernelScope scope;
-    value = at::_ops::_local_scalar_dense::call(host_alias(self));
+    value = at::_ops::_local_scalar_dense::call(alias_of(self));
   });
   return value;
 }

@@ -14,6 +14,13 @@ namespace {
 
 using Mark = SharedFile::Mark;
 
+void check_memory_can_be_shared() {
+  TORCH_CHECK(!on_gpu(),
+              "With --on cuda, npu tensors cannot be shared between processes, since PyTorch has no "
+              "device-independent way to share a GPU's memory. Send tensor.cpu(), or use --on cpu.",
+              pta_error(ErrorCode::kNotSupported));
+}
+
 struct Loan {
   c10::Storage storage;
   bool was_resizable;
@@ -136,6 +143,7 @@ void return_borrowed(void* context) {
 }  // namespace
 
 StorageHandle lend_storage(const c10::Storage& storage) {
+  check_memory_can_be_shared();
   const c10::Stream stream = torch_stream(runtime::current_stream(storage.device().index()));
   const runtime::Block* block = block_of(storage.data_ptr());
   TORCH_CHECK(block != nullptr,
@@ -160,6 +168,7 @@ StorageHandle lend_storage(const c10::Storage& storage) {
 
 c10::Storage receive_storage(const StorageHandle& handle, int device) {
   const auto& [address, segment_size, offset, bytes, ready, slot] = handle;
+  check_memory_can_be_shared();
   runtime::check_device_index(device);
   const c10::Stream stream = torch_stream(runtime::current_stream(device));
   const std::shared_ptr<SharedFile> file = SharedFile::open(address);

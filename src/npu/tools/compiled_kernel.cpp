@@ -19,6 +19,7 @@ void CompiledKernel::operator()(c10::ArrayRef<c10::IValue> arguments) const {
   });
   const bool queued = on_device != arguments.end();
 
+  TORCH_CHECK(!queued || !on_gpu(), name_, " is C++ that Inductor generated, and cannot read a GPU's memory");
   std::vector<uint64_t> words;
   c10::SmallVector<Access, 8> accesses;
   std::vector<at::Tensor> host_copies;
@@ -36,7 +37,7 @@ void CompiledKernel::operator()(c10::ArrayRef<c10::IValue> arguments) const {
     } else if (queued && !written_[i] && tensor->dim() == 0) {
       // The caller may change or free it as soon as this returns.
       const KernelScope scope;
-      tensor = &host_copies.emplace_back(host_alias(*tensor).clone());
+      tensor = &host_copies.emplace_back(alias_of(*tensor).clone());
     } else {
       uses_host_memory = true;
     }

@@ -7,6 +7,7 @@
 
 #include "compat/kineto.h"
 #include "npu/enable.h"
+#include "npu/gpu/gpus.h"
 #include "runtime/timeline.h"
 
 namespace anypu::npu {
@@ -110,7 +111,7 @@ std::unique_ptr<runtime::Task> profiled(const runtime::Stream& stream, std::uniq
   if (!active_timeline) return task;
   const runtime::Timeline::Span span{task->name, stream.device(), stream.id(),
                                      correlations.empty() ? 0 : correlations.back(), task->may_block};
-  return active_timeline->timed(std::move(task), span);
+  return active_timeline->timed(on_gpu() ? gpu::awaited(std::move(task)) : std::move(task), span);
 }
 
 }  // namespace anypu::npu

@@ -129,10 +129,11 @@ void Sanitizer::prepare(const Stream& stream, Preparation preparation) {
   Queue& queue = stream.queue();
   for (auto& fence : preparation.to_await) queue.wait_for(std::move(fence));
   if (preparation.to_poison.empty() && preparation.to_reveal.empty()) return;
-  queue.submit(make_task([blocks = preparation.to_poison, downloads = std::move(preparation.to_reveal)] {
-    std::ranges::for_each(blocks, poison);
-    std::ranges::for_each(downloads, &TransferWatch::Download::reveal);
-  }));
+  queue.submit(
+      make_task([&queue, blocks = preparation.to_poison, downloads = std::move(preparation.to_reveal)] {
+        for (const Region& block : blocks) queue.fill(block.begin(), block.end() - block.begin(), kPoison);
+        std::ranges::for_each(downloads, &TransferWatch::Download::reveal);
+      }));
   const auto done = queue.fence(false);
   const std::lock_guard lock(mutex_);
   for (const Region& block : preparation.to_poison) {

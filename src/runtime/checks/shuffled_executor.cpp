@@ -25,7 +25,9 @@ class ShuffledExecutor::DeferredFence final : public Fence {
     executor_.run_until([this] { return reached(); });
   }
   void raise_failure() const override { inner->raise_failure(); }
-  std::chrono::steady_clock::time_point time() const override { return inner->time(); }
+  double milliseconds_since(const Fence& start) const override {
+    return inner->milliseconds_since(*static_cast<const DeferredFence&>(start).inner);
+  }
 
   std::atomic<bool> resolved{false};
   std::shared_ptr<Fence> inner;
@@ -58,6 +60,8 @@ class ShuffledExecutor::DeferredQueue final : public Queue {
     executor_.run_until([this] { return items.size() <= kCapacity / 2; });
   }
   bool run_if_idle(Task& /*task*/) override { return false; }
+  void run_here(Task& task) override { inner->run_here(task); }
+  void fill(void* address, size_t bytes, uint8_t value) override { inner->fill(address, bytes, value); }
   std::shared_ptr<Fence> fence(bool timed) override {
     auto fence = std::make_shared<DeferredFence>(executor_);
     if (idle()) {
@@ -123,8 +127,8 @@ ShuffledExecutor::~ShuffledExecutor() {
   watcher_.join();
 }
 
-std::unique_ptr<Queue> ShuffledExecutor::make_queue(int priority) {
-  return std::make_unique<DeferredQueue>(*this, inner_->make_queue(priority));
+std::unique_ptr<Queue> ShuffledExecutor::make_queue(int device, int priority) {
+  return std::make_unique<DeferredQueue>(*this, inner_->make_queue(device, priority));
 }
 
 // Speeds that differ by orders of magnitude let one stream fall a long chain of work behind another.

@@ -25,8 +25,8 @@ class ShuffledExecutor final : public Executor {
   ShuffledExecutor(std::unique_ptr<Executor> inner, uint64_t seed);
   ~ShuffledExecutor() override;
 
-  std::unique_ptr<Queue> make_queue(int priority) override;
-  void* map_segment(size_t bytes) override { return inner_->map_segment(bytes); }
+  std::unique_ptr<Queue> make_queue(int device, int priority) override;
+  void* map_segment(int device, size_t bytes) override { return inner_->map_segment(device, bytes); }
   void unmap_segment(void* address, size_t bytes) override { inner_->unmap_segment(address, bytes); }
 
  private:

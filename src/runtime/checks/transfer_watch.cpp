@@ -16,7 +16,7 @@ size_t checksum_of(const Region& region) {
 }  // namespace
 
 void poison(const Region& region) {
-  region.for_each_run([](char* first, size_t bytes) { std::memset(first, 0xFF, bytes); });
+  region.for_each_run([](char* first, size_t bytes) { std::memset(first, kPoison, bytes); });
 }
 
 void TransferWatch::Download::reveal() const {

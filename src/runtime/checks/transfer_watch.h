@@ -9,6 +9,8 @@
 namespace anypu::runtime {
 
 // Bytes of 0xFF are NaN in every floating type and -1 in every signed one.
+inline constexpr uint8_t kPoison = 0xFF;
+// For host memory.
 void poison(const Region& region);
 
 // Catches host accesses that bypass PyTorch, as NumPy's do, to pinned memory in transfer. Not thread-safe.

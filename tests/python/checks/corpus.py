@@ -334,7 +334,7 @@ def offloaded_and_reloaded_on_different_streams(fixed):
         return pinned.npu(non_blocking=True).sum().item()
 
 
-@racy("flash_attention")
+@racy("_attention")
 def attention_over_a_cache_that_is_being_filled(fixed):
     cache, query, side = ready(1, 2, 64, 8), ready(1, 2, 1, 8), Stream()
     with stream(side):

@@ -9,6 +9,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 from anypu._native import C
 
 
+# A GPU's kernels add in another order than the CPU's.
+GPU_ROUNDINGS = 32
+
+
 class NotOnTheCpu(Exception):
     """The CPU refuses the call as well, so there is nothing to compare with."""
 

@@ -9,6 +9,7 @@ from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils._pytree import tree_map_only
 
 from conformance.compare import (
+    GPU_ROUNDINGS,
     NotOnTheCpu,
     always_queued,
     assert_same,
@@ -18,7 +19,11 @@ from conformance.compare import (
     tensors_in,
 )
 
+from support import ON_GPU
+
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.complex64]
+
+GPU_DTYPES = [torch.float32, torch.bfloat16]
 
 # The device draws other numbers than the CPU. These are checked for shape and repeatability here, and for
 # their distribution in test_distributions.py.
@@ -102,6 +107,10 @@ def compare_call(op, form, sample):
     exact = not draws_numbers(op, sample) and "empty" not in op.name
     # PyTorch picks the precision in which this one accumulates by the type of the device.
     roundings = 8 if op.name == "nn.functional.linear_cross_entropy" else None
+    if ON_GPU:
+        roundings = GPU_ROUNDINGS
+        # PyTorch's own suite does not expect these to agree with the CPU.
+        exact &= all(skip.test_name != "test_compare_cpu" for skip in op.skips)
     assert_same(actual, expected, values=exact, roundings=roundings)
     if draws_numbers(op, sample):
         assert_same(observe("npu"), actual)
@@ -110,6 +119,7 @@ def compare_call(op, form, sample):
 def check_samples(op, dtype, most):
     """Returns how many calls were compared."""
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    differentiable &= not ON_GPU or dtype in op.supported_backward_dtypes("cuda")
     differentiable &= dtype.is_floating_point or dtype.is_complex
     compared = 0
     # The second round has the same shapes and other values, and finds the first round's plans.
@@ -162,8 +172,9 @@ def matches(case, error):
 def cases():
     for op in op_db:
         name = f"{op.name}.{op.variant_test_name}".rstrip(".")
-        for dtype in DTYPES:
-            if op.supports_dtype(dtype, "cpu"):
+        for dtype in GPU_DTYPES if ON_GPU else DTYPES:
+            if op.supports_dtype(dtype, "cpu") and (not ON_GPU or op.supports_dtype(dtype, "cuda")):
                 yield name, str(dtype).removeprefix("torch."), functools.partial(check_samples, op, dtype)
-        if op.error_inputs_func is not None:
+        # A GPU words its errors differently, and some of them end its use.
+        if op.error_inputs_func is not None and not ON_GPU:
             yield name, "errors", functools.partial(check_errors, op)

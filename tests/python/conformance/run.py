@@ -15,8 +15,11 @@ from tqdm import tqdm
 
 from conformance import modules, operators
 from conformance.expected_failures import EXPECTED_FAILURES
+from support import ON_GPU
 
 DATABASES = {"op_db": operators.cases, "module_db": modules.module_cases, "optim_db": modules.optimizer_cases}
+if ON_GPU:
+    DATABASES = {"op_db": operators.cases}
 CASES = [(database, *case) for database, cases in DATABASES.items() for case in cases()]
 OUTCOMES = ["passed", "expected failure", "not on the CPU", "FAILED"]
 

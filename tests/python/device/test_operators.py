@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
-from support import blocked_stream, counted, run_on
+from support import ON_GPU, blocked_stream, counted, run_on
 
 
 def to(device, value):
@@ -55,9 +55,10 @@ def test_new_shapes_launch_on_a_blocked_stream_and_return(name):
     on_device = to("npu", inputs)
     with blocked_stream():
         results = [OPERATORS[name](x) for x in on_device]
-    assert_close(to("cpu", results), [OPERATORS[name](x) for x in inputs], check_stride=True)
+    assert_close(to("cpu", results), [OPERATORS[name](x) for x in inputs], check_stride=not ON_GPU)
 
 
+@pytest.mark.host_only("some GPU kernels allocate past the dispatcher")
 @pytest.mark.parametrize("name", OPERATORS)
 def test_kernels_write_straight_into_planned_outputs(name):
     first, second = (torch.randn(2, length, 48) for length in (61, 67))
@@ -68,6 +69,7 @@ def test_kernels_write_straight_into_planned_outputs(name):
     assert_close(to("cpu", results[-1]), OPERATORS[name](second))
 
 
+@pytest.mark.host_only("a GPU's attention kernels have no shape rules")
 def test_hot_operators_need_no_extra_run_for_a_new_shape():
     def step(length):
         x = torch.ones(2, length, 48, device="npu", requires_grad=True)
@@ -137,6 +139,7 @@ def test_shape_dtype_and_device_errors_raise_at_the_call(name):
         mistake(x)
 
 
+@pytest.mark.host_only("on a GPU, a bad index ends the process's use of it")
 @pytest.mark.parametrize("size", [3, 50000])
 def test_an_error_in_values_raises_at_the_next_synchronization(size):
     x, index = torch.ones(size, device="npu"), torch.full((size,), size, device="npu")
@@ -148,6 +151,7 @@ def test_an_error_in_values_raises_at_the_next_synchronization(size):
         assert x.sum().item() == size
 
 
+@pytest.mark.host_only("on a GPU, a bad index ends the process's use of it")
 @pytest.mark.parametrize("variable", [{"ASCEND_LAUNCH_BLOCKING": "1"}, {"TASK_QUEUE_ENABLE": "0"}])
 def test_blocking_launches_finish_and_raise_at_the_call(variable):
     code = """

@@ -40,6 +40,7 @@ def test_state_is_a_seed_and_an_offset():
         torch.npu.set_rng_state(torch.get_rng_state())
 
 
+@pytest.mark.host_only("a GPU draws other numbers")
 def test_a_stored_state_keeps_giving_the_same_numbers():
     torch.npu.set_rng_state(torch.tensor([1234, 8]).view(torch.uint8))
     assert torch.randint(1000, (6,), device="npu").tolist() == [810, 742, 550, 553, 724, 490]

@@ -74,6 +74,7 @@ def test_an_encoder_infers_on_a_padded_batch():
         assert_close(model.npu()(x.npu(), src_key_padding_mask=padding.npu()).cpu(), expected)
 
 
+@pytest.mark.host_only("a GPU has kernels of its own")
 def test_attention_is_fused_exactly_as_on_the_cpu():
     q, k = torch.randn(2, 4, 9, 8, requires_grad=True), torch.randn(2, 2, 11, 8, requires_grad=True)
     mask = torch.rand(9, 11) > 0.2

@@ -48,11 +48,11 @@ def join(backend, folder, seconds=PATIENCE // 2):
 
 
 def device():
-    return torch.accelerator.current_accelerator() or torch.device("cpu")
+    return torch.device("npu" if anypu.npu.is_enabled() else "cpu")
 
 
 def synchronize():
-    if torch.accelerator.is_available():
+    if anypu.npu.is_enabled():
         torch.accelerator.synchronize()
 
 

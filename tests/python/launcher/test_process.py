@@ -1,5 +1,7 @@
 """Forks, signals and exits."""
 
+import pytest
+
 from support import run_on
 
 
@@ -94,6 +96,7 @@ def test_an_uncaught_exception_does_not_wait_for_queued_work():
     assert result.stderr.endswith("KeyError: 'mine'\n")
 
 
+@pytest.mark.host_only("on a GPU, a bad index ends the process's use of it")
 def test_an_error_that_nobody_saw_is_printed_at_exit():
     code = "import torch; x = torch.ones(3, device='npu'); x[x.long() * 9]"
     assert "without seeing this error: aten::index.Tensor failed" in run_on(code).stderr

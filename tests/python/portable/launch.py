@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
+ON_GPU = os.environ.get("ANYPU_ON") == "cuda"
 TIMEOUT = 280
 
 _INHERITED = (
@@ -26,8 +27,9 @@ _INHERITED = (
 
 def environment(**variables):
     clean = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED)}
+    clean.update({"ANYPU_ON": "cuda"} if ON_GPU else {})
     clean.update(PYTHONPATH=str(TESTS), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-    if "ANYPU_DEVICES" in os.environ:
+    if "ANYPU_DEVICES" in os.environ and not ON_GPU:
         clean.pop("CUDA_VISIBLE_DEVICES", None)
     clean["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{clean.get('PATH', os.defpath)}"
     return clean | {name: str(value) for name, value in variables.items()}

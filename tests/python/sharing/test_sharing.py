@@ -15,6 +15,7 @@ from anypu._native import C
 from distributed.ranks import Ranks
 from support import blocked_stream
 
+pytestmark = pytest.mark.host_only("a GPU's memory is not shared")
 kept = types.SimpleNamespace()
 
 

@@ -45,9 +45,11 @@ def bert_adam(p, g, state, step):
 def adamp(p, g, state, step):
     m, v = moments(state, g)
     update, decay = m / (np.sqrt(v / (1 - 0.999**step)) + 1e-8), 0.01
-    if (abs((g * p).sum(1)) / norm(g, axis=1) / norm(p, axis=1)).max() < 0.1 / math.sqrt(p.shape[1]):
-        unit = p / norm(p, axis=1, keepdims=True)
-        update, decay = update - unit * (unit * update).sum(1, keepdims=True), 0.001
+    for axes, width in ((1, p.shape[1]), ((0, 1), p.size)):
+        if (abs((g * p).sum(axes)) / norm(g, axis=axes) / norm(p, axis=axes)).max() < 0.1 / math.sqrt(width):
+            unit = p / norm(p, axis=axes, keepdims=True)
+            update, decay = update - unit * (unit * update).sum(axes, keepdims=True), 0.001
+            break
     return p * (1 - 0.1 * decay) - 0.1 / (1 - 0.9**step) * update
 
 

@@ -32,7 +32,7 @@ def register(device_module: ModuleType) -> None:
     when_imported(
         "torch._inductor.graph", lambda _: importlib.import_module("torch_npu._inductor").register()
     )
-    apply_patches()
+    apply_patches(C.npu.on_gpu())
     when_imported("torch.distributed.tensor", lambda _: importlib.import_module("torch_npu._sharding"))
     _logging.configure()
     _step_times.start_if_asked()

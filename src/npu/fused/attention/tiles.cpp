@@ -8,9 +8,10 @@
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/empty.h>
 
+#include "npu/fused/attention/flash.h"
 #include "npu/fused/attention/problem.h"
-#include "npu/fused/cpu/parallel.h"
 #include "npu/generator.h"
+#include "npu/parallel.h"
 
 namespace anypu::npu::fused::attention {
 namespace {
@@ -23,6 +24,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int64_t kTileRows = 128;
 // Short sequences share a tile between heads, up to this many scores.
 constexpr int64_t kTileScores = 1 << 16;
+constexpr int64_t kGpuTileScores = 1 << 25;
 
 // Low tiles skip more of a causal mask, and high ones multiply faster.
 int64_t tile_rows(const Sequence& sequence) {
@@ -88,7 +90,7 @@ struct Attention {
     if (sink.defined()) sink = as_float(sink).reshape({-1, 1, 1}) * log2e;
     for (const Sequence& sequence : sequences_of(call, shapes)) {
       const int64_t scores = std::max<int64_t>(1, tile_rows(sequence) * sequence.keys);
-      const int64_t heads = std::max<int64_t>(1, kTileScores / scores);
+      const int64_t heads = std::max<int64_t>(1, (query.is_cpu() ? kTileScores : kGpuTileScores) / scores);
       for (int64_t first = 0; first < shapes.heads; first += heads) {
         jobs.push_back({sequence, first, std::min(heads, shapes.heads - first)});
       }
@@ -109,7 +111,7 @@ struct Attention {
   }
 
   void run_jobs(bool in_parallel, c10::function_ref<void(int64_t)> work) const {
-    if (in_parallel && query.is_cpu()) return cpu::parallel_jobs(std::ssize(jobs), work);
+    if (in_parallel && query.is_cpu()) return parallel_jobs(std::ssize(jobs), work);
     for (int64_t index = 0; index < std::ssize(jobs); ++index) work(index);
   }
 
@@ -288,12 +290,14 @@ RandomDraw draw_named_by(const c10::IValue& seed, const c10::IValue& offset) {
 }  // namespace
 
 void compute_forward(const Call& call) {
+  if (flash_forward(call)) return;
   const Attention attention(call, call.real("scale"), draw_named_by(call.results[4], call.results[5]));
   attention.clear_unused_results();
   attention.run_jobs(true, [&](int64_t index) { forward_job(attention, index); });
 }
 
 void compute_backward(const Call& call) {
+  if (flash_backward(call)) return;
   const Attention attention(call, call.real("scale_value"), draw_named_by(call["seed"], call["offset"]));
   attention.clear_unused_results();
   const int64_t heads = attention.shapes.heads;

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "npu/fused/cpu/lanes.h"
-#include "npu/fused/cpu/parallel.h"
+#include "npu/parallel.h"
 
 namespace anypu::npu::fused::cpu {
 namespace {

@@ -1,10 +1,11 @@
-"""Switches of a card's compiler and arithmetic. They are checked and stored; results keep full precision."""
+"""Switches of a card's compiler and arithmetic. They are checked and stored; HF32 on a GPU sets TF32."""
 
 import contextlib
 import enum
 import os
 import warnings
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -102,8 +103,12 @@ class _Flags:
             super().__setattr__(name, value)
 
 
+def _hf32_flag(owner: str) -> Any:
+    return property(lambda _: C.npu.allows_hf32(owner), lambda _, on: C.npu.allow_hf32(owner, bool(on)))
+
+
 class _MatmulFlags(_Flags):
-    allow_hf32 = False
+    allow_hf32 = _hf32_flag("matmul")
     cube_math_type: CubeMathType | None = None
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -113,7 +118,7 @@ class _MatmulFlags(_Flags):
 
 
 class _ConvFlags(_Flags):
-    allow_hf32 = True
+    allow_hf32 = _hf32_flag("conv")
 
     @contextlib.contextmanager
     def flags(self, allow_hf32: bool = True) -> Iterator[None]:

@@ -1,4 +1,4 @@
-#include "npu/fused/cpu/parallel.h"
+#include "npu/parallel.h"
 
 #include <atomic>
 
@@ -8,7 +8,7 @@
 
 #include "npu/alias.h"
 
-namespace anypu::npu::fused::cpu {
+namespace anypu::npu {
 namespace {
 
 int64_t grain_for(int64_t cost) {
@@ -61,4 +61,4 @@ void parallel_rows(at::TensorList tensors, c10::function_ref<void(char* const*)>
       grain_for(tensors[0].size(-1)));
 }
 
-}  // namespace anypu::npu::fused::cpu
+}  // namespace anypu::npu

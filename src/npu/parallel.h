@@ -5,7 +5,7 @@
 
 // Loops on PyTorch's own threads. at::parallel_for would be serial here, as the library is built without
 // OpenMP.
-namespace anypu::npu::fused::cpu {
+namespace anypu::npu {
 
 // Splits [0, count) into ranges. `cost` is about how many elements one index stands for.
 void parallel_ranges(int64_t count, int64_t cost, c10::function_ref<void(int64_t, int64_t)> work);
@@ -17,4 +17,4 @@ void parallel_jobs(int64_t count, c10::function_ref<void(int64_t)> work);
 // written.
 void parallel_rows(at::TensorList tensors, c10::function_ref<void(char* const*)> work);
 
-}  // namespace anypu::npu::fused::cpu
+}  // namespace anypu::npu

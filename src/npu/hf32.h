@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string_view>
+
+namespace anypu::npu {
+
+// The vendor's allow_hf32 flags, whose owner is "matmul" or "conv". On a GPU they set TF32, and a change
+// waits for queued work, which would otherwise see it. On the CPU they are only stored. Thread-safe.
+bool allows_hf32(std::string_view owner);
+void allow_hf32(std::string_view owner, bool allowed);
+
+}  // namespace anypu::npu
