@@ -11,7 +11,7 @@ import sys
 import time
 from typing import NamedTuple
 
-TURN_SECONDS = 0.4
+TURN_SECONDS = 0.12
 
 
 class Side(NamedTuple):
@@ -36,7 +36,7 @@ class Result(NamedTuple):
         )
 
 
-def compare(workload: str, sides: list[Side], turns: int = 11) -> list[Result]:
+def compare(workload: str, sides: list[Side], turns: int = 41) -> list[Result]:
     def ask(process: subprocess.Popen[str], request: str) -> float:
         assert process.stdin and process.stdout
         print(request, file=process.stdin, flush=True)
@@ -51,7 +51,11 @@ def compare(workload: str, sides: list[Side], turns: int = 11) -> list[Result]:
             processes.append(
                 stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
             )
-        rounds = [[ask(process, "time") for process in processes] for _ in range(1 + turns)][1:]
+        for process in processes:
+            assert process.stdout and process.stdout.readline(), "a side did not start"
+        # All sides take the same steps, since a step's cost may depend on how many came before.
+        steps = max(2, round(TURN_SECONDS / min(ask(process, "2") for process in processes)))
+        rounds = [[ask(process, str(steps)) for process in processes] for _ in range(1 + turns)][1:]
         return [
             Result([times[index] for times in rounds], int(ask(process, "peak")))
             for index, process in enumerate(processes)
@@ -78,13 +82,12 @@ def serve(workload: str, device: str, graphed: str) -> None:
         return (time.perf_counter() - start) / count
 
     time_steps(2)
-    seconds = time_steps(2)
+    print("ready", flush=True)
     for request in sys.stdin:
-        if request.strip() == "time":
+        if request.strip() != "peak":
             # Lets the previous side's OpenMP threads stop spinning.
             time.sleep(0.03)
-            seconds = time_steps(max(2, round(TURN_SECONDS / seconds)))
-            print(seconds, flush=True)
+            print(time_steps(int(request)), flush=True)
         else:
             print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, flush=True)
 

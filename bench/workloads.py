@@ -1,6 +1,7 @@
 """The jobs that the benchmarks time. Each maker returns a function that runs one step on the device."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -63,6 +64,27 @@ def convolutional_net(device: str) -> Step:
     return training_step(model, torch.randn(32, 3, 32, 32), torch.randint(10, (32,)), device)
 
 
+def generation(device: str) -> Step:
+    """One more token of an ever longer text, so that no shape comes back."""
+    from transformers import AutoModelForCausalLM, logging
+
+    warnings.simplefilter("ignore", FutureWarning)
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device).eval()
+
+    def tokens() -> Iterator[int]:
+        while True:
+            token, cache = torch.tensor([[464]], device=device), None
+            for _ in range(model.config.n_positions):
+                with torch.no_grad():
+                    output = model(token, past_key_values=cache)
+                token, cache = output.logits.argmax(-1), output.past_key_values
+                yield int(token)
+
+    return tokens().__next__
+
+
 def tiny_operator(device: str) -> Step:
     x = torch.ones(16, device=device)
 
@@ -77,6 +99,7 @@ WORKLOADS: dict[str, Callable[[str], Step]] = {
     "small transformer": lambda device: transformer(device, width=64, depth=2, batch=8, length=32),
     "medium transformer": lambda device: transformer(device, width=256, depth=4, batch=8, length=128),
     "convolutional net": convolutional_net,
+    "distilgpt2, a token": generation,
     "1,000 tiny adds": tiny_operator,
 }
 GPU_WORKLOADS: dict[str, Callable[[str], Step]] = {

@@ -84,7 +84,7 @@ KernelScope::KernelScope(bool inference)
     : autograd_(c10::AutogradState::get_tls_state()), keys_(c10::impl::tls_local_dispatch_key_set()) {
   c10::AutogradState::set_tls_state({/*grad_mode=*/false, inference, /*fw_grad_mode=*/false,
                                      /*multithreading_enabled=*/false});
-  if (at::hasCallbacks()) unrecorded_.emplace();
+  if (at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION)) unrecorded_.emplace();
   c10::impl::PODLocalDispatchKeySet plain{};
   plain.set_included(c10::DispatchKeySet(c10::DispatchKey::BackendSelect));
   plain.set_excluded(c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView);

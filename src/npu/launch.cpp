@@ -4,6 +4,7 @@
 #include "npu/checks/findings.h"
 #include "npu/checks/source_line.h"
 #include "npu/kernel_warnings.h"
+#include "npu/thread_team.h"
 #include "npu/tools/graph.h"
 #include "npu/tools/profiler.h"
 
@@ -23,13 +24,22 @@ void announce(const runtime::Stream& stream, const char* name, c10::ArrayRef<Acc
 
 void launch_task(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,
                  std::unique_ptr<runtime::Task> task, WorkSize size) {
+  if (size != WorkSize::kTiny && !on_gpu()) leave_cores_to_streams();
   if (faults_armed()) task = with_faults(stream, name, accesses, std::move(task));
   task->name = name;
   if (Recording* recording = Recording::of(stream)) return recording->add(std::move(task), accesses);
   announce(stream, name, accesses, task->may_block);
   task = profiled(stream, std::move(task));
   if (size != WorkSize::kTiny || !stream.queue().run_if_idle(*task)) stream.queue().submit(std::move(task));
+
   issue_kernel_warnings();
+}
+
+bool run_unannounced(const runtime::Stream& stream, const char* name, runtime::Task& task) {
+  task.name = name;
+  if (!may_run_unannounced(stream) || !stream.queue().run_if_idle(task)) return false;
+  issue_kernel_warnings();
+  return true;
 }
 
 void launch_and_wait(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,

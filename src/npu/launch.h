@@ -42,6 +42,9 @@ enum class WorkSize { kTiny, kAny };
 void launch_task(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,
                  std::unique_ptr<runtime::Task> task, WorkSize size = WorkSize::kAny);
 
+// The short way for tiny work: runs the task now if the stream is idle and nothing observes launches.
+bool run_unannounced(const runtime::Stream& stream, const char* name, runtime::Task& task);
+
 // Synchronizes the stream, then runs the work on the calling thread, where its exceptions go.
 void launch_and_wait(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,
                      c10::function_ref<void()> work);

@@ -16,6 +16,9 @@ using Clock = std::chrono::steady_clock;
 // Waking a thread costs about this much, so a shorter wait is spun through.
 constexpr std::chrono::microseconds kQueueSpin{30};
 
+constexpr std::chrono::milliseconds kRestAfter{100};
+
+auto& rest_functions = *new std::vector<void (*)()>();
 std::atomic<bool> abandoned{false};
 std::atomic<bool> caller_may_run{true};
 
@@ -46,6 +49,7 @@ bool work_abandoned() { return abandoned.load(std::memory_order_relaxed); }
 
 void abandon_work() { abandoned = true; }
 
+void call_on_resting_workers(void (*function)()) { rest_functions.push_back(function); }
 void allow_running_on_caller(bool allowed) { caller_may_run = allowed; }
 
 class HostQueue::TicketFence final : public Fence {
@@ -101,18 +105,11 @@ uint64_t HostQueue::push(std::unique_ptr<Task> task) {
 }
 
 bool HostQueue::run_if_idle(Task& task) {
-  if (!idle() || !caller_may_run.load(std::memory_order_relaxed)) return false;
-  {
-    const std::lock_guard lock(mutex_);
-    if (!idle() || borrowed_) return false;
-    borrowed_ = true;
-    ++submitted_;
-  }
+  uint64_t last = completed_.load();
+  if (!caller_may_run.load(std::memory_order_relaxed) || !submitted_.compare_exchange_strong(last, last + 1))
+    return false;
   run(task);
   complete_one();
-  const std::lock_guard lock(mutex_);
-  borrowed_ = false;
-  if (!pending_.empty()) has_work_.notify_one();
   return true;
 }
 
@@ -145,15 +142,27 @@ void HostQueue::work() {
   std::vector<std::unique_ptr<Task>> batch;
   while (true) {
     spin_briefly([this] { return !idle(); });
+    uint64_t previous = 0;
     {
       std::unique_lock lock(mutex_);
-      while (pending_.empty() || borrowed_) {
-        if (stopping_) return;
-        worker_sleeps_ = true;
-        has_work_.wait(lock);
+      const auto wanted = [this] {
+        worker_sleeps_ = pending_.empty();
+        return !worker_sleeps_ || stopping_;
+      };
+      if (!has_work_.wait_for(lock, kRestAfter, wanted)) {
+        lock.unlock();
+        for (const auto function : rest_functions) function();
+        lock.lock();
+        has_work_.wait(lock, wanted);
       }
-      worker_sleeps_ = false;
+      if (pending_.empty()) return;
       batch.swap(pending_);
+      previous = submitted_.load() - batch.size();
+    }
+    // A caller may be running the task before these.
+    if (!spin_briefly([&] { return completed_.load() >= previous; })) {
+      while (!sleep_until_completed(previous)) {
+      }
     }
     for (auto& task : batch) {
       if (!work_abandoned()) run(*task);

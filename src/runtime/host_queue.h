@@ -64,8 +64,7 @@ class HostQueue final : public Queue {
   std::vector<std::unique_ptr<Task>> pending_;
   std::thread worker_;
   bool worker_sleeps_ = false;
-  // A caller is running a task in the worker's place.
-  bool borrowed_ = false;
+
   bool stopping_ = false;
   std::shared_ptr<Failure> failure_;
   uint64_t failure_ticket_ = 0;
@@ -79,6 +78,10 @@ class HostQueue final : public Queue {
 
 // From now on queued tasks are dropped instead of run. For a process that exits on an error.
 void abandon_work();
+
+// The function runs on a queue's thread once that has had no work for a while. Call it before any queue is
+// made.
+void call_on_resting_workers(void (*function)());
 
 // With false, run_if_idle always declines, so that tests reach the paths of a busy stream.
 void allow_running_on_caller(bool allowed);

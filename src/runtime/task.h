@@ -9,6 +9,8 @@ namespace anypu::runtime {
 // objects.
 class Task {
  public:
+  Task() = default;
+  Task(Task&&) = default;
   virtual ~Task() = default;
   // An exception becomes the stream's failure.
   virtual void run() = 0;

@@ -185,7 +185,10 @@ def _leave_npu_graphs_unfused(inductor: ModuleType) -> None:
 
     @functools.wraps(original)
     def compile_fx(module: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        values = [inputs, [node.meta.get("example_value", node.meta.get("val")) for node in module.graph.nodes]]
+        values = [
+            inputs,
+            [node.meta.get("example_value", node.meta.get("val")) for node in module.graph.nodes],
+        ]
         leaves = torch.utils._pytree.tree_leaves(values)
         if not any(isinstance(leaf, torch.Tensor) and leaf.device.type == "npu" for leaf in leaves):
             return original(module, inputs, *args, **kwargs)

@@ -21,13 +21,16 @@ enum SignatureTag : int64_t {
   kListTag = -7
 };
 
+int64_t with_flags(int64_t word, std::same_as<bool> auto... flags) {
+  ((word = word << 1 | static_cast<int64_t>(flags)), ...);
+  return word;
+}
+
 // Process-wide switches that change what some kernels return or refuse.
 int64_t global_flags() {
-  const at::Context& context = at::globalContext();
-  return static_cast<int64_t>(c10::get_default_dtype_as_scalartype()) << 3 |
-         static_cast<int64_t>(context.userEnabledMkldnn()) << 2 |
-         static_cast<int64_t>(context.deterministicAlgorithms()) << 1 |
-         static_cast<int64_t>(context.deterministicAlgorithmsWarnOnly());
+  static const at::Context& context = at::globalContext();
+  return with_flags(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()), context.userEnabledMkldnn(),
+                    context.deterministicAlgorithms(), context.deterministicAlgorithmsWarnOnly());
 }
 
 }  // namespace
@@ -96,23 +99,22 @@ void Invocation::check_devices() const {
 }
 
 Signature Invocation::encode(bool with_sizes) const {
-  Signature words{reinterpret_cast<int64_t>(&info), global_flags() << 1 | static_cast<int64_t>(with_sizes)};
+  Signature words;
+  words.push_back(reinterpret_cast<int64_t>(&info));
+  words.push_back(with_flags(global_flags(), with_sizes));
   for (const c10::IValue& value : arguments) encode_value(value, with_sizes, words);
 
   const bool overlap_matters = shares_storage_ && std::ranges::any_of(operands, &Operand::written);
   for (const Operand& operand : operands) {
     const c10::TensorImpl& tensor = *operand.tensor->unsafeGetTensorImpl();
-    int64_t traits = tensor.dim() << 8 | static_cast<int64_t>(tensor.dtype().toScalarType());
+    const int64_t traits = tensor.dim() << 8 | static_cast<int64_t>(tensor.dtype().toScalarType());
     // Kernels return early on empty tensors, before they look at the dtype.
-    for (const bool flag : {tensor.is_conj(), tensor.is_neg(), tensor.is_wrapped_number(),
-                            tensor._is_zerotensor(), operand.on_host, tensor.numel() == 0}) {
-      traits = traits << 1 | static_cast<int64_t>(flag);
-    }
-    words.push_back(traits);
+    words.push_back(with_flags(traits, tensor.is_conj(), tensor.is_neg(), tensor.is_wrapped_number(),
+                               tensor._is_zerotensor(), operand.on_host, tensor.numel() == 0));
     if (!with_sizes) continue;
-    words.append(tensor.sizes().begin(), tensor.sizes().end());
-    words.append(tensor.strides().begin(), tensor.strides().end());
-    if (shares_storage_) words.append({operand.storage_owner, operand.repeats_owner});
+    for (const int64_t size : tensor.sizes()) words.push_back(size);
+    for (const int64_t stride : tensor.strides()) words.push_back(stride);
+    if (shares_storage_) words.push_back(with_flags(operand.storage_owner, operand.repeats_owner));
     if (overlap_matters) {
       words.push_back(tensor.storage_offset() - operands[operand.storage_owner].tensor->storage_offset());
     }
@@ -131,7 +133,8 @@ void Invocation::encode_value(const c10::IValue& value, bool with_sizes, Signatu
   if (value.isTensor()) {
     words.push_back(value.toTensor().defined() ? kTensorTag : kNoneTag);
   } else if (value.isInt()) {
-    words.append({kIntTag, value.toInt()});
+    words.push_back(kIntTag);
+    words.push_back(value.toInt());
   } else if (value.isBool()) {
     words.append({kBoolTag, static_cast<int64_t>(value.toBool())});
   } else if (value.isDouble()) {

@@ -140,47 +140,79 @@ void KernelCall::use_scratch(ScratchFill fill) {
   }
 }
 
-KernelResults KernelCall::bind() const {
-  KernelResults results;
+void KernelCall::bind_operands(KernelResults& results) const {
+  auto& operands = results.operands;
+  operands.resize(bindings_.size());
+  for (size_t i = 0; i < bindings_.size(); ++i) {
+    const Plan::Slot& slot = plan_->slots[i];
+    const Binding& binding = bindings_[i];
+    const bool owns_storage = slot.storage_owner == static_cast<int>(i);
+    if (slot.on_host) {
+      operands[i] = binding.host;
+    } else if (operands[i].defined()) {
+      c10::TensorImpl& alias = *operands[i].unsafeGetTensorImpl();
+      alias.set_storage_offset(binding.storage_offset);
+      if (!owns_storage) continue;
+      alias.unsafe_storage().set_data_ptr_noswap({binding.base, device_});
+      alias.unsafe_storage().set_nbytes(binding.storage_bytes);
+    } else if (slot.repeats_owner && !slot.resized) {
+      operands[i] = operands[slot.storage_owner];
+    } else {
+      c10::Storage storage = owns_storage ? borrow_storage(binding.base, binding.storage_bytes, device_)
+                                          : operands[slot.storage_owner].storage();
+      operands[i] = tensor_over(std::move(storage), slot.layout, binding.storage_offset);
+      if (slot.flips_conj) operands[i]._set_conj(!slot.layout.conj);
+    }
+  }
+}
+
+void KernelCall::bind_arguments(KernelResults& results) const {
   torch::jit::Stack& stack = results.values;
   stack.assign(arguments_.begin(), arguments_.end());
   int copied_list = -1;
   for (size_t i = 0; i < bindings_.size(); ++i) {
     const Plan::Slot& slot = plan_->slots[i];
-    const Binding& binding = bindings_[i];
-    if (slot.on_host) {
-      results.operands.push_back(binding.host);
-    } else if (slot.repeats_owner && !slot.resized) {
-      results.operands.push_back(at::Tensor(results.operands[slot.storage_owner]));
-    } else {
-      c10::Storage storage = slot.storage_owner < static_cast<int>(i)
-                                 ? results.operands[slot.storage_owner].storage()
-                                 : borrow_storage(binding.base, binding.storage_bytes, device_);
-      results.operands.push_back(tensor_over(std::move(storage), slot.layout, binding.storage_offset));
-      if (slot.flips_conj) results.operands.back()._set_conj(!slot.layout.conj);
-    }
     c10::IValue& argument = stack[slot.argument];
     if (slot.element < 0) {
-      argument = results.operands.back();
+      argument = results.operands[i];
       continue;
     }
     if (std::exchange(copied_list, slot.argument) != slot.argument) argument = argument.toList().copy();
-    argument.toList().set(slot.element, results.operands.back());
+    argument.toList().set(slot.element, results.operands[i]);
   }
-  return results;
 }
 
-void KernelCall::call_kernel(torch::jit::Stack& stack) const {
+// Plans serve all devices, and an alias belongs to one GPU.
+bool KernelCall::may_reuse_aliases() const {
+  return plan_->info.built_in && device_.index() <= 0 &&
+         std::ranges::none_of(plan_->slots, &Plan::Slot::resized);
+}
+
+void KernelCall::bind_outputs(KernelResults& results) const {
+  for (size_t i = 0; i < output_bases_.size(); ++i) {
+    const Plan::Output& output = plan_->outputs[i];
+    if (i == results.outputs.size()) {
+      results.outputs.push_back(tensor_over(borrow_storage(nullptr, output.storage_bytes, device_),
+                                            output.layout, output.storage_offset));
+    }
+    results.outputs[i].storage().set_data_ptr_noswap({output_bases_[i], device_});
+    results.values.emplace_back(results.outputs[i]);
+  }
+}
+
+void KernelCall::call_kernel(const c10::OperatorHandle& op, torch::jit::Stack& stack) const {
   const OperatorInfo& info = plan_->info;
   if (!device_.is_cpu()) return gpu::call_kernel(info, stack, draw_);
   if (info.generator_argument >= 0) stack[info.generator_argument] = host_generator_for(draw_);
   follow_thread_count(threads_);
-  info.op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
 }
 
 KernelResults KernelCall::run_kernel() const {
-  KernelResults results = bind();
-  call_kernel(results.values);
+  KernelResults results;
+  bind_operands(results);
+  bind_arguments(results);
+  call_kernel(plan_->info.op, results.values);
   return results;
 }
 
@@ -191,16 +223,40 @@ void KernelCall::execute() {
     deliver(*adopted_, lending);
     return;
   }
-  for (size_t i = 0; i < output_bases_.size(); ++i) {
+
+  if (plan_->info.built_in) lending.use_workspace();
+  const bool reuses = may_reuse_aliases();
+  std::unique_ptr<KernelResults> results(reuses ? plan_->spare.exchange(nullptr) : nullptr);
+  // The `out=` form saves making the results, but would not show a wrong plan. Earlier runs have checked this
+  // one.
+  const bool into_outputs = results && plan_->info.out_form && device_.is_cpu();
+  if (!results) results = std::make_unique<KernelResults>();
+  bind_operands(*results);
+  bind_arguments(*results);
+  if (into_outputs) bind_outputs(*results);
+  for (size_t i = 0; !into_outputs && i < output_bases_.size(); ++i) {
     lending.lend(output_bases_[i], plan_->outputs[i].storage_bytes,
                  plan_->ordinals[i].load(std::memory_order_relaxed));
   }
-  KernelResults results = bound_ ? *bound_ : bind();
-  auto reusable = replayed_ && !bound_ ? std::make_unique<KernelResults>(results) : std::move(bound_);
-  call_kernel(results.values);
+  call_kernel(into_outputs ? *plan_->info.out_form : plan_->info.op, results->values);
   // A kernel that moved or changed an alias has spoiled it.
-  if (deliver(results, lending) && reusable && std::ranges::none_of(plan_->slots, &Plan::Slot::flips_conj))
-    bound_ = std::move(reusable);
+  if (!((into_outputs && are_in_place(results->outputs)) || deliver(*results, lending)) || !reuses) return;
+  if (!plan_->has_run.load(std::memory_order_relaxed))
+    return plan_->has_run.store(true, std::memory_order_relaxed);
+  results->values.clear();
+  for (size_t i = 0; i < bindings_.size(); ++i) {
+    if (plan_->slots[i].on_host) results->operands[i].reset();
+  }
+  delete plan_->spare.exchange(results.release());
+}
+
+bool KernelCall::are_in_place(c10::ArrayRef<at::Tensor> outputs) const {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].storage().data() != output_bases_[i] ||
+        !plan_->outputs[i].layout.places_elements_like(outputs[i]))
+      return false;
+  }
+  return true;
 }
 
 void KernelCall::run() {

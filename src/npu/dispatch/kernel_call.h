@@ -9,12 +9,6 @@
 
 namespace anypu::npu {
 
-// The aliases that a kernel was given and what it returned.
-struct KernelResults {
-  c10::SmallVector<at::Tensor, 6> operands;
-  torch::jit::Stack values;
-};
-
 // kHarmless is ones where they are weights or divisors, and zeros where they could be indices or masks.
 enum class ScratchFill { kZeros, kOnes, kIdentity, kHarmless };
 
@@ -26,7 +20,7 @@ class KernelCall final : public runtime::Task {
   // Names the memory of the plan's next output.
   void add_output(void* base) { output_bases_.push_back(base); }
   // For a graph, which runs the call many times and sets the draw anew before each.
-  void prepare_for_replay() { replayed_ = true; }
+
   RandomDraw* draw() { return &draw_; }
   // Points the call at scratch memory instead, to try the kernel without its inputs.
   void use_scratch(ScratchFill fill);
@@ -48,9 +42,14 @@ class KernelCall final : public runtime::Task {
     at::Tensor host;
   };
 
-  // The kernel's arguments, in the place of its results.
-  KernelResults bind() const;
-  void call_kernel(torch::jit::Stack& stack) const;
+  // Makes the operands' aliases, or if they are there points them at this call's memory.
+  void bind_operands(KernelResults& results) const;
+  // Puts the kernel's arguments in the place of its results.
+  void bind_arguments(KernelResults& results) const;
+  bool may_reuse_aliases() const;
+  bool are_in_place(c10::ArrayRef<at::Tensor> outputs) const;
+  void bind_outputs(KernelResults& results) const;
+  void call_kernel(const c10::OperatorHandle& op, torch::jit::Stack& stack) const;
   // Returns whether everything was already in its place.
   bool deliver(const KernelResults& results, const Lending& lending) const;
 
@@ -64,9 +63,6 @@ class KernelCall final : public runtime::Task {
   int threads_;
   std::vector<std::shared_ptr<void>> scratch_;
   std::unique_ptr<KernelResults> adopted_;
-  bool replayed_ = false;
-  // Aliases that a replay can use again.
-  std::unique_ptr<KernelResults> bound_;
 };
 
 }  // namespace anypu::npu

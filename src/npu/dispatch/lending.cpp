@@ -7,12 +7,19 @@
 #include "npu/device.h"
 #include "npu/enable.h"
 #include "npu/gpu/gpus.h"
+#include "runtime/host_queue.h"
 #include "runtime/text.h"
+#include "runtime/workspace.h"
 
 namespace anypu::npu {
 namespace {
 
 constinit thread_local Lending* active_lending = nullptr;
+
+// Only on the host, where malloc keeps smaller pieces by itself.
+runtime::Workspace* workspace = nullptr;
+constexpr size_t kSmallestInWorkspace = 64U << 10;
+constexpr size_t kWorkspaceBytes = 256U << 20;
 
 // Passes everything on to the allocator that it replaced, except on a thread that is running a kernel.
 class LendingAllocator final : public c10::Allocator {
@@ -22,21 +29,30 @@ class LendingAllocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     Lending* lending = active_lending;
     if (lending == nullptr || bytes == 0) return inner->allocate(bytes);
-    void* lent = lending->take(bytes);
-    c10::DataPtr data = lent == nullptr ? inner->allocate(bytes)
-                                        : c10::DataPtr(lent, lent, c10::NoDelete,
-                                                       on_gpu() ? gpu::current_device() : c10::kCPU);
+    c10::DataPtr data = allocate_for_kernel(*lending, bytes);
     lending->note(data.get(), bytes);
     return data;
   }
   // oneDNN frees its workspaces by address, and one of them may have been answered with a loan.
   c10::DeleterFnPtr raw_deleter() const override {
     return [](void* address) {
+      if (workspace != nullptr && workspace->owns(address)) return workspace->free(address);
       if (active_lending == nullptr || !active_lending->is_lent(address)) inner->raw_deallocate(address);
     };
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     inner->copy_data(to, from, bytes);
+  }
+
+ private:
+  static c10::DataPtr allocate_for_kernel(Lending& lending, size_t bytes) {
+    if (void* lent = lending.take(bytes))
+      return {lent, lent, c10::NoDelete, on_gpu() ? gpu::current_device() : c10::kCPU};
+    const bool in_workspace =
+        lending.uses_workspace() && bytes >= kSmallestInWorkspace && workspace != nullptr;
+    void* kept = in_workspace ? workspace->allocate(bytes) : nullptr;
+    if (kept == nullptr) return inner->allocate(bytes);
+    return {kept, kept, [](void* address) { workspace->free(address); }, c10::kCPU};
   }
 };
 
@@ -52,7 +68,10 @@ void check_room_for(size_t bytes, int device) {
 
 const OnEnable kInstallLendingAllocator([] {
   LendingAllocator::inner = on_gpu() ? c10::GetAllocator(kGpu) : c10::GetCPUAllocator();
-  if (!on_gpu()) c10::SetCPUAllocator(&lending_allocator(), /*priority=*/UINT8_MAX);
+  if (on_gpu()) return;
+  workspace = new runtime::Workspace(kWorkspaceBytes);
+  runtime::call_on_resting_workers([] { workspace->trim(); });
+  c10::SetCPUAllocator(&lending_allocator(), /*priority=*/UINT8_MAX);
 });
 
 }  // namespace

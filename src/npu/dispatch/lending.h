@@ -22,6 +22,9 @@ class Lending {
   // thrown.
   void limit_to_device(int device) { limiting_device_ = device; }
 
+  // For a kernel that keeps nothing: what else it allocates comes from memory that stays mapped.
+  void use_workspace() { uses_workspace_ = true; }
+  bool uses_workspace() const { return uses_workspace_; }
   bool is_lent(const void* address) const;
   // The ordinal of the latest allocation at the address, or -1.
   int ordinal_of(const void* address) const;
@@ -46,6 +49,7 @@ class Lending {
   Lending* outer_;
   int limiting_device_ = -1;
   bool sorted_ = false;
+  bool uses_workspace_ = false;
   c10::SmallVector<Loan, 4> loans_;
   c10::SmallVector<Allocation, 16> allocations_;
 };

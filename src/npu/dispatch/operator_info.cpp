@@ -57,6 +57,25 @@ int argument_returned_as(const c10::FunctionSchema& schema, const c10::Argument&
   return found == arguments.end() ? -1 : static_cast<int>(found - arguments.begin());
 }
 
+std::optional<c10::OperatorHandle> find_out_form(const c10::FunctionSchema& schema) {
+  const auto& given = schema.arguments();
+  // Overloads are named by hand, so these are the spellings that occur.
+  const std::string& overload = schema.overload_name();
+  for (const std::string& name : {overload + "_out", std::string("out"), std::string("grad_input"),
+                                  std::string("output"), std::string("IntList_out")}) {
+    const auto form = c10::Dispatcher::singleton().findSchema({schema.name(), name});
+    if (!form || !form->hasKernelForDispatchKey(c10::DispatchKey::CPU)) continue;
+    const auto& taken = form->schema().arguments();
+    const auto same = [](const c10::Argument& a, const c10::Argument& b) {
+      return a.name() == b.name() && *a.type() == *b.type();
+    };
+    if (taken.size() == given.size() + schema.returns().size() && taken[given.size()].is_out() &&
+        std::equal(given.begin(), given.end(), taken.begin(), same))
+      return form;
+  }
+  return std::nullopt;
+}
+
 bool has_mask(const c10::IValue& indices) {
   return std::ranges::any_of(indices.toListRef(), [](const c10::IValue& index) {
     if (!index.isTensor() || !index.toTensor().defined() || index.toTensor().is_cpu()) return false;
@@ -79,6 +98,7 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
   has_faithful_twin = is_structured && base != "aten::mse_loss" && base != "aten::smooth_l1_loss";
   // That of `index` moves and converts its indices.
   has_shape_function = is_structured && base != "aten::index";
+  if (has_faithful_twin && !schema.is_mutable()) out_form = find_out_form(schema);
   shape_rule = find_shape_rule(name);
 
   // These two update their running statistics although their schemas do not say so.

@@ -45,6 +45,8 @@ struct OperatorInfo {
   bool ignores_scalar_values = false;
   // A structured operator has a composite twin, which allocates the results and calls the `out=` form.
   bool has_faithful_twin = false;
+  // That form, where the operator has such a twin and returns new tensors.
+  std::optional<c10::OperatorHandle> out_form;
   bool has_shape_function = false;
   ShapeRule shape_rule = nullptr;
 };

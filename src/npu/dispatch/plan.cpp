@@ -1,5 +1,6 @@
 #include "npu/dispatch/plan.h"
 
+#include <bit>
 #include <mutex>
 
 #include <c10/util/flat_hash_map.h>
@@ -51,8 +52,9 @@ class PlanCache {
   static constexpr size_t kWordsPerGeneration = 1U << 18;
 
   static uint64_t hash(const Signature& signature) {
-    return std::hash<std::string_view>()(
-        {reinterpret_cast<const char*>(signature.data()), signature.size_in_bytes()});
+    uint64_t mixed = 0;
+    for (const int64_t word : signature) mixed = std::rotl((mixed ^ word) * 0x9e3779b97f4a7c15, 29);
+    return mixed;
   }
 
   static const Entry* lookup(const Table& table, uint64_t key, const Signature& signature) {

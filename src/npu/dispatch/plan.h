@@ -10,8 +10,16 @@
 
 namespace anypu::npu {
 
+// The aliases that a kernel was given and what it returned.
+struct KernelResults {
+  c10::SmallVector<at::Tensor, 6> operands;
+  // For the `out=` form.
+  c10::SmallVector<at::Tensor, 2> outputs;
+  torch::jit::Stack values;
+};
+
 // What a kernel does to metadata for one signature, so that a launch can return before the kernel has run.
-// Immutable once cached, but for the ordinals.
+// Immutable once cached, but for its atomic members.
 struct Plan {
   struct Slot : Position {
     // For a tensor that the kernel resizes, the layout that it ends with.
@@ -36,6 +44,7 @@ struct Plan {
 
   // Has the slots, and no results yet.
   explicit Plan(const Invocation& invocation);
+  ~Plan() { delete spare.load(); }
   // Records a kernel's or a shape function's results.
   void add_results(c10::ArrayRef<c10::IValue> values);
   // The new tensors among such results, in the order of `outputs`.
@@ -51,6 +60,10 @@ struct Plan {
   // and is then corrected.
   mutable std::vector<std::atomic<int>> ordinals;
   bool tiny = false;
+  // The aliases of an earlier run, which the next one points at its own memory. A plan that ran once has
+  // none.
+  mutable std::atomic<KernelResults*> spare{nullptr};
+  mutable std::atomic<bool> has_run{false};
 };
 
 // The cache is bounded: when it is full, plans not used since it was last full go. Thread-safe.

@@ -50,6 +50,11 @@ Outputs allocate_outputs(const Plan& plan, const runtime::Stream& stream) {
 void replace_arguments_with_results(const Plan& plan, Outputs& outputs, torch::jit::Stack& stack) {
   const size_t count = plan.info.arguments.size();
   const size_t first = stack.size() - count;
+  if (plan.results.size() == 1 && plan.results[0].kind == Plan::Result::Kind::kTensor) {
+    torch::jit::drop(stack, count);
+    stack.emplace_back(std::move(outputs[0]));
+    return;
+  }
   c10::SmallVector<c10::IValue, 4> values;
   for (const Plan::Result& result : plan.results) {
     switch (result.kind) {
@@ -90,6 +95,20 @@ Planned plan_for(const Invocation& invocation, const runtime::Stream& stream, Ra
   return make_plan(invocation, stream, draw);
 }
 
+void launch_call(const runtime::Stream& stream, const Invocation& invocation, const Outputs& outputs,
+                 KernelCall&& call, WorkSize size) {
+  const char* name = invocation.info.name.c_str();
+  Accesses accesses = accesses_of(invocation);
+  for (const at::Tensor& output : outputs) accesses.push_back(writes(output));
+  Recording* const recording = Recording::of(stream);
+  if (runtime::Runtime::operators_block() && !recording)
+    return launch_and_wait(stream, name, accesses, [&] { call.execute(); });
+  auto task = std::make_unique<KernelCall>(std::move(call));
+  if (recording && invocation.info.draws(invocation.arguments))
+    recording->add_draw(task->draw(), generator_of(invocation), invocation.device);
+  launch_task(stream, name, accesses, std::move(task), size);
+}
+
 }  // namespace
 
 void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
@@ -103,10 +122,8 @@ void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
   note_if_fallback(info);
   for (const Operand& operand : invocation.operands) check_within_storage(*operand.tensor, info.name.c_str());
   const runtime::Stream& stream = runtime::current_stream(invocation.device);
-  Recording* const recording = Recording::of(stream);
-  const bool is_random = info.draws(invocation.arguments);
-  const RandomDraw draw =
-      is_random && !recording ? draw_from(generator_of(invocation), invocation.device) : RandomDraw();
+  const bool draws_now = info.draws(invocation.arguments) && stream.capture() == nullptr;
+  const RandomDraw draw = draws_now ? draw_from(generator_of(invocation), invocation.device) : RandomDraw();
 
   Planned planned = plan_for(invocation, stream, draw);
   const Plan& plan = *planned.plan;
@@ -118,23 +135,12 @@ void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
   }
 
   Outputs outputs = allocate_outputs(plan, stream);
-  auto call = std::make_unique<KernelCall>(planned.plan, invocation, draw);
-  Accesses accesses = accesses_of(invocation);
-  for (const at::Tensor& output : outputs) {
-    call->add_output(output.storage().mutable_data());
-    accesses.push_back(writes(output));
-  }
-  if (planned.results) call->adopt(std::move(*planned.results));
-
-  if (recording) call->prepare_for_replay();
-  if (is_random && recording) recording->add_draw(call->draw(), generator_of(invocation), invocation.device);
-
-  if (runtime::Runtime::operators_block() && !recording) {
-    launch_and_wait(stream, info.name.c_str(), accesses, [&] { call->execute(); });
-  } else {
-    const bool here = plan.tiny || planned.results.has_value();
-    launch_task(stream, info.name.c_str(), accesses, std::move(call),
-                here ? WorkSize::kTiny : WorkSize::kAny);
+  KernelCall call(planned.plan, invocation, draw);
+  for (const at::Tensor& output : outputs) call.add_output(output.storage().mutable_data());
+  const bool is_tiny = plan.tiny || planned.results.has_value();
+  if (planned.results) call.adopt(std::move(*planned.results));
+  if (!is_tiny || runtime::Runtime::operators_block() || !run_unannounced(stream, info.name.c_str(), call)) {
+    launch_call(stream, invocation, outputs, std::move(call), is_tiny ? WorkSize::kTiny : WorkSize::kAny);
   }
   replace_arguments_with_results(plan, outputs, stack);
 }
