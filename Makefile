@@ -7,7 +7,7 @@ OUTER_PATH := $(PATH)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: setup demo test test-gpu test-stand-in conformance models frameworks lint format sanitize bench clean
+.PHONY: setup demo test test-gpu test-stand-in test-install stress conformance models frameworks lint format sanitize bench clean
 
 setup: .venv/ready
 	@if [ ! -f build/dev/build.ninja ] || [ -n "$(UNITY)" ]; then \
@@ -39,6 +39,15 @@ test-gpu:
 test-stand-in: setup
 	cmake --build build/dev -j $(JOBS) --target gpu_stand_in
 	ANYPU_ON=cuda LD_PRELOAD="$(CURDIR)/build/dev/tests/gpu_stand_in/libgpu_stand_in.so" pytest
+
+test-install: .venv/ready
+	pytest tests/install
+
+# What `make test` runs for seconds, a hundred times longer. The two-rank run then takes 20 minutes.
+stress: setup
+	cmake --build build/dev -j $(JOBS) --target runtime_test
+	STRESS_SCALE=100 build/dev/tests/cpp/runtime_test --gtest_filter='Fuzz.*'
+	STRESS_SCALE=100 pytest -s --timeout 1800 tests/python/stress
 
 conformance: setup
 	cd tests/python && anypu run --chip generic python -m conformance.run

@@ -4,6 +4,7 @@ Each side has a process of its own: the CPU's never loads anypu, and thread pool
 """
 
 import contextlib
+import os
 import resource
 import statistics
 import subprocess
@@ -66,6 +67,10 @@ def serve(workload: str, device: str, graphed: str) -> None:
     import torch
     from workloads import GPU_WORKLOADS, WORKLOADS
 
+    if device == "copying":
+        from copying_device.load import load
+
+        load(os.environ["COPYING_DEVICE_LIBRARY"], device)
     torch.manual_seed(0)
     step = (WORKLOADS | GPU_WORKLOADS)[workload](device)
     if graphed:
@@ -78,7 +83,8 @@ def serve(workload: str, device: str, graphed: str) -> None:
         start = time.perf_counter()
         for _ in range(count):
             step()
-        torch.get_device_module(device).synchronize()
+        if device != "cpu":
+            torch.accelerator.synchronize()
         return (time.perf_counter() - start) / count
 
     time_steps(2)

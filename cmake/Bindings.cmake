@@ -1,7 +1,7 @@
 # Types cross between PyTorch's bindings and ours, so prefer the pybind11 that PyTorch was built with.
 add_library(anypu_pybind11 INTERFACE)
-if(EXISTS "${ANYPU_TORCH_DIR}/include/pybind11/pybind11.h")
-  set(pybind11_include "${ANYPU_TORCH_DIR}/include")
+if(EXISTS "${ANYPU_TORCH_INCLUDE_DIR}/pybind11/pybind11.h")
+  set(pybind11_include "${ANYPU_TORCH_INCLUDE_DIR}")
 else()
   execute_process(COMMAND "${Python_EXECUTABLE}" -c "import pybind11; print(pybind11.get_include(), end='')"
                   OUTPUT_VARIABLE pybind11_include COMMAND_ERROR_IS_FATAL ANY)

@@ -2,12 +2,14 @@
 # find_package(Torch) is avoided because it demands the CUDA toolkit on a CUDA build.
 if(NOT TARGET anypu::torch)
   add_library(anypu::torch INTERFACE IMPORTED)
-  # conda keeps the libraries three levels above the Python package.
+  # conda keeps the libraries three levels above the Python package, and the headers beside them.
   find_library(ANYPU_TORCH_CPU_LIBRARY torch_cpu REQUIRED NO_DEFAULT_PATH NO_CACHE
                PATHS "${ANYPU_TORCH_DIR}/lib" "${ANYPU_TORCH_DIR}/../../..")
   cmake_path(GET ANYPU_TORCH_CPU_LIBRARY PARENT_PATH ANYPU_TORCH_LIB_DIR)
+  find_path(ANYPU_TORCH_INCLUDE_DIR ATen/ATen.h REQUIRED NO_DEFAULT_PATH NO_CACHE
+            PATHS "${ANYPU_TORCH_DIR}/include" "${ANYPU_TORCH_DIR}/../../../../include")
   target_include_directories(anypu::torch INTERFACE
-    "${ANYPU_TORCH_DIR}/include" "${ANYPU_TORCH_DIR}/include/torch/csrc/api/include")
+    "${ANYPU_TORCH_DIR}/include" "${ANYPU_TORCH_INCLUDE_DIR}" "${ANYPU_TORCH_INCLUDE_DIR}/torch/csrc/api/include")
   target_compile_definitions(anypu::torch INTERFACE _GLIBCXX_USE_CXX11_ABI=${ANYPU_TORCH_CXX11_ABI})
   target_compile_features(anypu::torch INTERFACE cxx_std_20)
   target_link_libraries(anypu::torch INTERFACE "${ANYPU_TORCH_CPU_LIBRARY}" "${ANYPU_TORCH_LIB_DIR}/libc10.so")

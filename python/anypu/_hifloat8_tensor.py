@@ -208,6 +208,20 @@ def _rebuild_v1(
     scale: torch.Tensor | None,
     requires_grad: bool,
 ) -> torch.Tensor:
+    def is_tensor_of(value: object, wanted: torch.dtype) -> bool:
+        return isinstance(value, torch.Tensor) and value.dtype == wanted
+
+    if not (
+        isinstance(cls, type)
+        and issubclass(cls, HiFloat8Tensor)
+        and is_tensor_of(data, torch.uint8)
+        and isinstance(dtype, torch.dtype)
+        and dtype in _FLOATS
+        and (scale is None or (is_tensor_of(scale, torch.float32) and scale.dim() == 0))
+    ):
+        raise ValueError(
+            "This stored HiFloat8Tensor is damaged: expected bytes, a floating dtype and one scale"
+        )
     return cls._wrap(data, dtype, scale).requires_grad_(requires_grad)
 
 

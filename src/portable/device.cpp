@@ -53,10 +53,10 @@ int count_of(c10::DeviceType type) {
 
 c10::DeviceType forced_type(std::string_view text) {
   const DeviceText parsed = parse_device_text(text, "ANYPU_DEVICE");
-  TORCH_CHECK_VALUE(parsed.index < 0, "ANYPU_DEVICE takes a type without an index, but is '", text,
-                    "'. Choose the index with set_device.");
-  TORCH_CHECK(parsed.type && count_of(*parsed.type) > 0, "ANYPU_DEVICE is '", text, "', but there is no ",
-              parsed.name, " device. `anypu doctor` says why.");
+  TORCH_CHECK_VALUE(parsed.index < 0, "ANYPU_DEVICE takes a type without an index, but is ",
+                    runtime::quote(text), ". Choose the index with set_device.");
+  TORCH_CHECK(parsed.type && count_of(*parsed.type) > 0, "ANYPU_DEVICE is ", runtime::quote(text),
+              ", but there is no ", parsed.name, " device. `anypu doctor` says why.");
   return *parsed.type;
 }
 
@@ -81,7 +81,7 @@ DeviceText parse_device_text(std::string_view text, std::string_view source) {
     std::vector<std::string> choices;
     for (const Vendor& vendor : vendors()) choices.emplace_back(vendor.type);
     if (loaded && vendor_of(*loaded).type.empty()) choices.push_back(type_name(*loaded));
-    TORCH_CHECK_VALUE(false, source, ": '", text, "' is not a device. The types are ",
+    TORCH_CHECK_VALUE(false, source, ": ", runtime::quote(text), " is not a device. The types are ",
                       c10::Join(", ", choices), ".");
   } else if (parsed.name != "npu") {
     parsed.type = c10::Device(parsed.name).type();
@@ -90,8 +90,8 @@ DeviceText parse_device_text(std::string_view text, std::string_view source) {
   if (colon != std::string::npos) {
     constexpr int kLargest = std::numeric_limits<c10::DeviceIndex>::max();
     const auto index = to_integer(std::string_view(spelling).substr(colon + 1));
-    TORCH_CHECK_VALUE(index && *index >= 0 && *index <= kLargest, source, ": the index in '", text,
-                      "' must be a number from 0 to ", kLargest);
+    TORCH_CHECK_VALUE(index && *index >= 0 && *index <= kLargest, source, ": the index in ",
+                      runtime::quote(text), " must be a number from 0 to ", kLargest);
     parsed.index = static_cast<c10::DeviceIndex>(*index);
   }
   return parsed;
@@ -139,7 +139,7 @@ bool is_available(std::string_view type) {
 
 c10::Device parse_device(std::string_view text) {
   const portable::DeviceText parsed = portable::parse_device_text(text);
-  TORCH_CHECK(parsed.type, "'", text, "' needs a back end named ", parsed.name,
+  TORCH_CHECK(parsed.type, runtime::quote(text), " needs a back end named ", parsed.name,
               ", and none is loaded. Start the program with `anypu run`, or install the vendor's package.");
   return {*parsed.type, parsed.index};
 }

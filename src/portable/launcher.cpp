@@ -31,7 +31,7 @@ std::optional<int> read_count(const char* name) {
   if (text.empty() || text == "-1") return std::nullopt;
   const auto value = to_integer(text);
   TORCH_CHECK_VALUE(value && *value >= 0 && *value <= std::numeric_limits<int>::max(), name,
-                    " must be a whole number that is not negative, but is '", text, "'");
+                    " must be a whole number that is not negative, but is ", runtime::quote(text));
   return value;
 }
 
@@ -65,14 +65,15 @@ std::optional<int> slurm_tasks_on_this_node(Launch& launch) {
   std::istringstream runs{variable(name)};
   for (std::string run; std::getline(runs, run, ',');) {
     const size_t repeat = run.ends_with(')') ? run.find("(x") : std::string::npos;
-    const auto tasks = to_integer(run.substr(0, repeat));
+    const auto tasks = runtime::parse_number<int>(run.substr(0, repeat));
     const auto nodes =
         repeat == std::string::npos ? 1 : to_integer(run.substr(repeat + 2, run.size() - repeat - 3));
-    if (!tasks || !nodes) break;
+    if (!tasks || nodes < 1) break;
     if (node < *nodes) return tasks;
     node -= *nodes;
   }
-  TORCH_CHECK_VALUE(false, name, " is '", variable(name), "', which has no task count for this SLURM_NODEID");
+  TORCH_CHECK_VALUE(false, name, " is ", runtime::quote(variable(name)),
+                    ", which has no task count for this SLURM_NODEID");
 }
 
 std::string job_id() {

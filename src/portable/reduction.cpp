@@ -89,7 +89,8 @@ ReduceOp parse_reduce_op(std::string_view text) {
   for (const ReduceOp op : {ReduceOp::kSum, ReduceOp::kMean, ReduceOp::kMax, ReduceOp::kMin}) {
     if (name == name_of(op)) return op;
   }
-  TORCH_CHECK_VALUE(name == "avg", "dist.all_reduce: op must be sum, mean, max or min, but is '", text, "'");
+  TORCH_CHECK_VALUE(name == "avg", "dist.all_reduce: op must be sum, mean, max or min, but is ",
+                    runtime::quote(text));
   return ReduceOp::kMean;
 }
 

@@ -97,7 +97,7 @@ c10::intrusive_ptr<c10d::Store> connect_store(const Launch& launch, milliseconds
   if (!port_text.empty()) {
     const auto port = to_integer(port_text);
     TORCH_CHECK_VALUE(port && *port > 0 && *port <= UINT16_MAX,
-                      "MASTER_PORT must be a number from 1 to 65535, but is '", port_text, "'");
+                      "MASTER_PORT must be a number from 1 to 65535, but is ", runtime::quote(port_text));
     options.port = *port;
   }
   if (pick_port) options.port = 0;

@@ -70,7 +70,8 @@ std::string read_report(std::string_view text, Settings& settings) {
   const auto path = std::filesystem::absolute(text, ignored);
   settings.report = path;
   const std::string extension = lower(path.extension().string());
-  const bool valid = (extension == ".json" || extension == ".html") &&
+  const bool valid = text.find('\0') == std::string_view::npos &&
+                     (extension == ".json" || extension == ".html") &&
                      std::filesystem::is_directory(path.parent_path(), ignored);
   return valid ? "" : "a .json or .html file in a folder that exists";
 }

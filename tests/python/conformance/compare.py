@@ -8,7 +8,6 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from anypu._native import C
 
-
 # A GPU's kernels add in another order than the CPU's.
 GPU_ROUNDINGS = 32
 

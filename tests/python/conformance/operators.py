@@ -18,7 +18,6 @@ from conformance.compare import (
     on_both,
     tensors_in,
 )
-
 from support import ON_GPU
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.complex64]

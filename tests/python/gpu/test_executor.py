@@ -6,10 +6,10 @@ import multiprocessing.reduction
 import pytest
 import torch
 import torch.nn.functional as F
-import torch_npu
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
+import torch_npu
 from support import blocked_stream, counted
 
 pytestmark = pytest.mark.gpu_only

@@ -1,10 +1,9 @@
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
-from portable.launch import output_of, run
+from portable.launch import TESTS, output_of, run
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +34,9 @@ def variables_for(build_outside):
             pytest.skip("there is no CUDA device")
         if device.startswith("foreign-"):
             if not foreign:
-                foreign.append(build_outside(Path(__file__).parent / "foreign") / "libforeign_device.so")
+                foreign.append(
+                    build_outside(TESTS.parents[1] / "bench/copying_device") / "libforeign_device.so"
+                )
             return {"FOREIGN_LIBRARY": foreign[0]}
         return {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
 

@@ -28,7 +28,11 @@ _INHERITED = (
 def environment(**variables):
     clean = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED)}
     clean.update({"ANYPU_ON": "cuda"} if ON_GPU else {})
-    clean.update(PYTHONPATH=str(TESTS), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    clean.update(
+        PYTHONPATH=f"{TESTS}{os.pathsep}{TESTS.parents[1] / 'bench'}",
+        GLOO_SOCKET_IFNAME="lo",
+        OMP_NUM_THREADS="1",
+    )
     if "ANYPU_DEVICES" in os.environ and not ON_GPU:
         clean.pop("CUDA_VISIBLE_DEVICES", None)
     clean["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{clean.get('PATH', os.defpath)}"

@@ -7,8 +7,9 @@ import sys
 import traceback
 from pathlib import Path
 
+from copying_device.load import load
+
 import anypu
-from portable.foreign.load import load
 from portable.launch import case_names
 
 

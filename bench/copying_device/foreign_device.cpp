@@ -1,4 +1,6 @@
-// A PrivateUse1 back end that shares no code with anypu: three synchronous devices over host memory.
+// A PrivateUse1 back end that shares no code with anypu: three synchronous devices over host memory, with
+// PyTorch's stock fallback, which copies every argument. It is the baseline of bench_fallback.py, and the
+// vendor's back end in the portable API's tests.
 
 #include <chrono>
 #include <cstring>
@@ -10,6 +12,8 @@
 #include <ATen/native/CPUFallback.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/convolution.h>
+#include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
@@ -77,21 +81,22 @@ c10::CachingAllocator::Stat usage[kDevices];
 std::mutex usage_mutex;
 
 struct Block {
-  std::vector<char> bytes;
+  c10::DataPtr memory;
+  size_t size;
   c10::DeviceIndex device;
 };
 
 struct Allocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override {
-    auto* block = new Block{std::vector<char>(size), current};
+    auto* block = new Block{at::getCPUAllocator()->allocate(size), size, current};
     const std::lock_guard lock(usage_mutex);
     usage[current].increase(size);
-    return {block->bytes.data(), block, release, {kType, current}};
+    return {block->memory.get(), block, release, {kType, current}};
   }
   static void release(void* context) {
     const std::unique_ptr<Block> block(static_cast<Block*>(context));
     const std::lock_guard lock(usage_mutex);
-    usage[block->device].decrease(block->bytes.size());
+    usage[block->device].decrease(block->size);
   }
   void copy_data(void* to, const void* from, size_t size) const override { std::memcpy(to, from, size); }
   bool initialized() override { return true; }
@@ -173,6 +178,32 @@ at::Tensor& uniform(at::Tensor& x, double low, double high, std::optional<at::Ge
   return x;
 }
 
+// Convolution reaches no fallback.
+std::optional<at::Tensor> on_host(const std::optional<at::Tensor>& x) {
+  return x && x->defined() ? x->cpu() : x;
+}
+
+at::Tensor convolution(const at::Tensor& x, const at::Tensor& weight, const std::optional<at::Tensor>& bias,
+                       c10::IntArrayRef stride, c10::IntArrayRef padding, c10::IntArrayRef dilation,
+                       bool transposed, c10::IntArrayRef extra, int64_t groups) {
+  return at::convolution(x.cpu(), weight.cpu(), on_host(bias), stride, padding, dilation, transposed, extra,
+                         groups)
+      .to(x.device());
+}
+
+auto convolution_backward(const at::Tensor& grad, const at::Tensor& x, const at::Tensor& weight,
+                          c10::IntArrayRef stride, c10::IntArrayRef padding, c10::IntArrayRef dilation,
+                          bool transposed, c10::IntArrayRef extra, int64_t groups,
+                          std::array<bool, 3> wanted) {
+  const auto [dx, dweight, dbias] =
+      at::convolution_backward(grad.cpu(), x.cpu(), weight.cpu(), grad.size(1), stride, padding, dilation,
+                               transposed, extra, groups, wanted);
+  const auto back = [&](const at::Tensor& result) {
+    return result.defined() ? result.to(x.device()) : result;
+  };
+  return std::tuple(back(dx), back(dweight), back(dbias));
+}
+
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   at::native::cpu_fallback(op, stack);
 }
@@ -184,6 +215,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_copy_from", copy_from);
   m.impl("_copy_from_and_resize", copy_from_and_resize);
   m.impl("uniform_", uniform);
+  m.impl("convolution_overrideable", convolution);
+  m.impl("convolution_backward_overrideable", convolution_backward);
   m.impl("as_strided", at::native::as_strided_tensorimpl);
   m.impl("view", at::native::view);
   m.impl("_reshape_alias", at::native::_reshape_alias);

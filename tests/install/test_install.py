@@ -1,0 +1,93 @@
+"""Each way to install, into a new environment outside the checkout. It installs the commit at HEAD.
+
+PyTorch comes from the environment that runs the tests.
+"""
+
+import os
+import re
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+pytestmark = pytest.mark.timeout(1800)
+
+
+def run(*command, status=0, cwd="/"):
+    variables = {
+        name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "ANYPU_"))
+    }
+    result = subprocess.run(list(map(str, command)), cwd=cwd, env=variables, capture_output=True, text=True)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+class Environment:
+    """Has pip, and links to this interpreter's other packages, anypu's excepted."""
+
+    def __init__(self, folder, with_torch=True):
+        run(sys.executable, "-m", "venv", folder)
+        self.python, self.anypu = folder / "bin/python", folder / "bin/anypu"
+        [self.packages] = folder.glob("lib/python3.??/site-packages")
+        for package in Path(site.getsitepackages()[0]).iterdir() if with_torch else []:
+            if (
+                not re.match(r".*anypu|pip\b|setuptools-|_distutils|distutils", package.name)
+                and not (self.packages / package.name).exists()
+            ):
+                (self.packages / package.name).symlink_to(package)
+
+    def install(self, *arguments, status=0):
+        return run(self.python, "-m", "pip", "install", *arguments, status=status)
+
+    def install_and_train(self, *arguments):
+        assert re.search(r"Successfully installed anypu-\S+\n", self.install(*arguments))
+        assert (self.packages / "torch").is_symlink()
+        run(
+            self.python,
+            "-c",
+            "import anypu, importlib.util; assert not importlib.util.find_spec('torch_npu')",
+        )
+        output = run(self.anypu, "run", "--nproc", 2, ROOT / "examples/train_transformer.py", "--steps", 30)
+        first, last = map(float, re.search(r"loss: (\S+) -> (\S+)", output).groups())
+        assert last < first
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    run("git", "clone", ROOT, folder := tmp_path_factory.mktemp("clone"))
+    return folder
+
+
+def test_from_a_wheel_and_then_with_another_pytorch(clone, tmp_path):
+    builder = Environment(tmp_path / "builder")
+    run(builder.python, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "-w", tmp_path, clone)
+    user = Environment(tmp_path / "user")
+    user.install_and_train(*tmp_path.glob("*.whl"))
+
+    # A package of that name and another version, with none of the libraries.
+    (user.packages / "torch").unlink()
+    (user.packages / "torch").mkdir()
+    (user.packages / "torch/__init__.py").write_text("__version__ = '2.99.0'")
+    assert "2.99.0 is installed. Rebuild" in run(user.python, "-c", "import anypu; anypu.device()", status=1)
+
+
+def test_from_the_source_distribution(clone, tmp_path):
+    run(
+        sys.executable,
+        "-c",
+        f"import scikit_build_core.build as b; b.build_sdist({str(tmp_path)!r})",
+        cwd=clone,
+    )
+    Environment(tmp_path / "user").install_and_train(*tmp_path.glob("*.tar.gz"))
+
+
+def test_from_a_git_url(clone, tmp_path):
+    Environment(tmp_path / "user").install_and_train(f"git+{clone.as_uri()}")
+
+
+def test_without_pytorch_it_stops_and_says_so(clone, tmp_path):
+    bare = Environment(tmp_path / "bare", with_torch=False)
+    assert "Install PyTorch first" in " ".join(bare.install("--no-deps", clone, status=1).split())
