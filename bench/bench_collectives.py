@@ -1,7 +1,8 @@
 """Times `shm` and `hccl` beside Gloo from Python, and the engine beside Open MPI from C++.
 
 Peers take turns in the same processes, and each figure is the median of several rounds on the slowest rank.
-A size is that of the larger buffer, in float32. "rewritten" is MPI/engine with the input written before each call.
+A size is that of the larger buffer, in float32.
+"rewritten" is MPI/engine with the input written before each call.
 """
 
 import argparse

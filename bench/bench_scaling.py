@@ -1,4 +1,4 @@
-"""What one unit of work costs when there are ten times as many, with the sanitizer off and on. 1 is linear."""
+"""What one unit of work costs when there are ten times as many, with the sanitizer off and on."""
 
 import itertools
 import os

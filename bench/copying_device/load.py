@@ -6,7 +6,7 @@ from types import ModuleType, SimpleNamespace
 import torch
 
 
-def load(library, name):
+def load(library: str, name: str) -> None:
     """Named "npu" it has the vendor's properties and flags; under any other name, only what PyTorch needs."""
     native = ctypes.CDLL(library)
     module = ModuleType(f"torch.{name}")

@@ -53,7 +53,11 @@ void check_agrees_with_current_settings(const runtime::OptionValues& given) {
 }
 
 void finish_work_at_exit() {
-  static const auto finish = [] { runtime::Runtime::prepare_exit(/*finish_work=*/true); };
+  // Only once, since by the second time CUDA may have shut down.
+  static const auto finish = [] {
+    static std::atomic_flag finished;
+    if (!finished.test_and_set()) runtime::Runtime::prepare_exit(/*finish_work=*/true);
+  };
   // The main thread's thread-locals go before every static, even those that kernels create later.
   struct Finisher {
     ~Finisher() { finish(); }

@@ -138,7 +138,7 @@ void Runtime::finish_work_or_drop_it(bool finish_work) {
   for (const auto& device : devices_) {
     try {
       device->synchronize();
-    } catch (const std::runtime_error& failure) {
+    } catch (const std::exception& failure) {
       std::fprintf(stderr, "anypu: the program ended without seeing this error: %s\n", failure.what());
     }
   }

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -107,7 +106,24 @@ def _differentiate_all_gather(functional: ModuleType) -> None:
     functional._AllGatherBase.backward = staticmethod(backward)
 
 
+def _scatter_to_one_device(comm: ModuleType) -> None:
+    from anypu._native import C
+
+    def scatter(tensor: Any, devices: Any, *_: Any, **__: Any) -> tuple[Any]:
+        if len(devices) > 1:
+            reason = "DataParallel over several npu devices is not supported. Use DistributedDataParallel"
+            raise RuntimeError(reason + C.npu.error_line(0, 7))
+        return (tensor.npu(devices[0]),)
+
+    vars(comm)["scatter"] = scatter
+
+
 PATCHES = [
+    Patch(
+        "torch.nn.parallel.comm",
+        "DataParallel moves its inputs with a function that only CUDA builds have, even for one device.",
+        _scatter_to_one_device,
+    ),
     Patch(
         "torch.nn.modules.transformer",
         "In inference, TransformerEncoder turns padded batches into nested tensors, which npu lacks.",
@@ -166,57 +182,6 @@ PATCHES = [
 ]
 
 
-def _hide_cuda(cuda: ModuleType) -> None:
-    def refuse() -> None:
-        raise RuntimeError("The GPU is running the npu device, so this program has no CUDA. Use npu tensors.")
-
-    vars(cuda).update(is_available=lambda: False, device_count=lambda: 0, _lazy_init=refuse)
-
-
-def _drop_python_kernels(native: ModuleType) -> None:
-    if hasattr(native, "registry"):
-        native.registry.deregister_op_overrides(disable_dispatch_keys="CUDA")
-
-
-def _leave_npu_graphs_unfused(inductor: ModuleType) -> None:
-    import torch
-
-    original = inductor.compile_fx
-
-    @functools.wraps(original)
-    def compile_fx(module: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        values = [
-            inputs,
-            [node.meta.get("example_value", node.meta.get("val")) for node in module.graph.nodes],
-        ]
-        leaves = torch.utils._pytree.tree_leaves(values)
-        if not any(isinstance(leaf, torch.Tensor) and leaf.device.type == "npu" for leaf in leaves):
-            return original(module, inputs, *args, **kwargs)
-        warnings.warn("With --on cuda, torch.compile traces npu code but does not fuse it.", stacklevel=1)
-        return module.forward
-
-    vars(inductor)["compile_fx"] = compile_fx
-
-
-GPU_PATCHES = [
-    Patch(
-        "torch.cuda",
-        "Helpers look for CUDA first, and autograd fails on CUDA tensors once npu is the accelerator.",
-        _hide_cuda,
-    ),
-    Patch(
-        "torch._native",
-        "Some CUDA kernels are replaced by Python ones, which a stream's thread must not call.",
-        _drop_python_kernels,
-    ),
-    Patch(
-        "torch._inductor.compile_fx",
-        "Inductor's C++ kernels cannot read a GPU's memory, and its Triton ones launch from Python on CUDA tensors.",
-        _leave_npu_graphs_unfused,
-    ),
-]
-
-
-def apply_patches(on_gpu: bool) -> None:
-    for patch in PATCHES + GPU_PATCHES * on_gpu:
+def apply_patches(patches: list[Patch]) -> None:
+    for patch in patches:
         when_imported(patch.module, patch.apply)

@@ -42,8 +42,12 @@ Planned observe(const Invocation& invocation, RandomDraw draw, std::optional<Scr
 std::vector<ScratchFill> fills_for(const OperatorInfo& info) {
   if (!on_gpu()) return {ScratchFill::kZeros, ScratchFill::kOnes, ScratchFill::kIdentity};
   // An assertion in a GPU kernel ends the process's use of the GPU, so the first try must not set one off.
-  const bool asserts = info.name.find("assert_async") != std::string::npos;
-  return {asserts ? ScratchFill::kOnes : ScratchFill::kHarmless, ScratchFill::kIdentity, ScratchFill::kOnes};
+  const bool counts_from_one =
+      std::ranges::any_of(info.schema.arguments(),
+                          [](const c10::Argument& argument) { return argument.name().ends_with("pivots"); });
+  const bool needs_ones = counts_from_one || info.name.find("assert_async") != std::string::npos;
+  return {needs_ones ? ScratchFill::kOnes : ScratchFill::kHarmless, ScratchFill::kIdentity,
+          ScratchFill::kOnes};
 }
 
 // Zeros are valid indices, ones are valid divisors, and the identity can be factorized. What fails on all

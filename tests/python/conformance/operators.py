@@ -96,13 +96,16 @@ def variants(op, sample):
         yield "out=", into_out, sample
 
 
-def compare_call(op, form, sample):
+def compare_call(op, form, sample, warm):
     def observe(device):
         if draws_numbers(op, sample):
             torch.manual_seed(0)
         return form(op, sample, device)
 
     actual, expected = on_both(observe)
+    # From its third run a plan reuses its aliases, and calls the operator's out= form.
+    for _ in range(2 if warm and form is functional else 0):
+        actual = observe("npu")
     exact = not draws_numbers(op, sample) and "empty" not in op.name
     # PyTorch picks the precision in which this one accumulates by the type of the device.
     roundings = 8 if op.name == "nn.functional.linear_cross_entropy" else None
@@ -129,7 +132,7 @@ def check_samples(op, dtype, most):
             for name, form, variant in variants(op, sample):
                 try:
                     with always_queued(round_ == 1 or index % 2 == 1):
-                        compare_call(op, form, variant)
+                        compare_call(op, form, variant, warm=round_ == 1)
                     compared += 1
                 except NotOnTheCpu:
                     pass

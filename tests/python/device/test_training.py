@@ -160,3 +160,10 @@ def test_the_demo_learns_and_never_mentions_anypu():
     first, last = map(float, loss.removeprefix("loss: ").split(" -> "))
     assert last < first - 1.5
     assert "tokens/s" in speed and "MiB" in memory
+
+
+def test_data_parallel_works_on_one_device_and_explains_itself_on_more():
+    model, x = nn.Linear(2, 2).npu(), torch.randn(4, 2)
+    assert_close(nn.DataParallel(model, [0])(x), model(x.npu()))
+    with pytest.raises(RuntimeError, match=r"(?s)Use DistributedDataParallel.*ERR00007"):
+        nn.DataParallel(model)(x)

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu_only
 def test_the_program_sees_no_cuda():
     assert not torch.cuda.is_available() and torch.cuda.device_count() == 0
     assert torch.accelerator.current_accelerator().type == "npu"
-    with pytest.raises(RuntimeError, match="has no CUDA|not compiled with CUDA"):
+    with pytest.raises(RuntimeError, match=r"has no CUDA|not compiled with CUDA"):
         torch.ones(1, device="cuda")
 
 
@@ -147,5 +147,5 @@ def test_compiled_code_runs_and_says_that_it_is_not_fused():
 
 
 def test_sharing_memory_says_why_it_cannot():
-    with pytest.raises(RuntimeError, match="(?s)cannot be shared between processes.*ERR00007"):
+    with pytest.raises(RuntimeError, match=r"(?s)cannot be shared between processes.*ERR00007"):
         multiprocessing.reduction.ForkingPickler.dumps(torch.ones(3, device="npu"))

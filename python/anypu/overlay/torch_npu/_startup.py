@@ -9,8 +9,9 @@ from types import ModuleType
 import torch
 
 from anypu._native import C
+from anypu.npu._gpu_patches import GPU_PATCHES
 from anypu.npu._hooks import when_imported
-from anypu.npu._patches import apply_patches
+from anypu.npu._patches import PATCHES, apply_patches
 
 from . import _logging, version
 from .npu._format import Format
@@ -32,7 +33,7 @@ def register(device_module: ModuleType) -> None:
     when_imported(
         "torch._inductor.graph", lambda _: importlib.import_module("torch_npu._inductor").register()
     )
-    apply_patches(C.npu.on_gpu())
+    apply_patches(PATCHES + GPU_PATCHES if C.npu.on_gpu() else PATCHES)
     when_imported("torch.distributed.tensor", lambda _: importlib.import_module("torch_npu._sharding"))
     _logging.configure()
     _step_times.start_if_asked()

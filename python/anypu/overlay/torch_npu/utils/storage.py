@@ -16,6 +16,8 @@ def _rebuild_npu_tensor(
     backward_hooks: Any,
     npu_storage_info: int | bool,
 ) -> torch.Tensor:
+    if not isinstance(npu_storage_info, int) or not -1 <= npu_storage_info < 256:
+        raise ValueError(f"This checkpoint is damaged: a tensor's format is {npu_storage_info!r:.60}")
     tensor = torch._utils._rebuild_tensor(storage, storage_offset, size, stride)
     # The file says "cpu" for every storage, so only an explicit device keeps the tensor there.
     wanted = torch.serialization._serialization_tls.map_location
