@@ -5,6 +5,7 @@ import os
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -63,6 +64,7 @@ def cost(work: Work, count: int) -> float:
 
 
 def measure(rank: int, folder: str, sanitize: bool) -> None:
+    warnings.filterwarnings("ignore", "barrier")
     torch.set_num_threads(1)
     anypu.npu.enable(devices=2, sanitize=sanitize)
     torch.npu.set_device(rank)

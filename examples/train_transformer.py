@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from tqdm import tqdm
+
 
 import torch_npu
 
@@ -62,9 +62,9 @@ def main() -> None:
 
     losses = []
     start = time.perf_counter()
-    title = f"training on {ranks} x {torch_npu.npu.get_device_name()}"
-    progress = tqdm(range(steps), desc=title, unit="step", disable=rank > 0)
-    for step in progress:
+    if rank == 0:
+        print(f"training on {ranks} x {torch_npu.npu.get_device_name()}")
+    for step in range(steps):
         # Every rank draws the same batch, and takes its share of it.
         rows = torch.randint(len(windows), (BATCH,))[rank::ranks]
         batch = windows[rows].pin_memory().npu(non_blocking=True)
@@ -73,8 +73,8 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.detach())
-        if step % 10 == 0:
-            progress.set_postfix(loss=f"{loss.item():.3f}")
+        if step % 50 == 0 and rank == 0:
+            print(f"step {step:3} of {steps}, at {loss.item():.3f}", flush=True)
     torch_npu.npu.synchronize()
     seconds = time.perf_counter() - start
 

@@ -74,7 +74,8 @@ void check_within_storage(const at::TensorBase& tensor, const char* operation) {
   const c10::IntArrayRef strides = tensor.strides();
   int64_t last = tensor.storage_offset();
   for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
-  const size_t bytes = tensor.storage().data() == nullptr ? 0 : tensor.storage().nbytes();
+  const c10::Storage& storage = tensor.storage();
+  const size_t bytes = storage.data() == nullptr ? 0 : storage.nbytes();
   TORCH_CHECK((last + 1) * tensor.itemsize() <= bytes, operation, ": a tensor of size ", sizes,
               " reaches past its storage of ", bytes, " bytes. Was the storage resized or freed?",
               ops_error(ErrorCode::kPointer));

@@ -58,7 +58,7 @@ ANYPU_INLINE Native interleave_words(Native a, Native b) {
 
 // The masked forms, with every lane on, avoid GCC 12's false warnings about uninitialized vectors.
 namespace avx512 {
-#define ANYPU_TARGET __attribute__((target("avx512f,avx512bw")))
+#define ANYPU_TARGET __attribute__((target("avx512f,avx512bw,avx512dq")))
 
 using Native = __m512i;
 constexpr size_t kWidth = 64;

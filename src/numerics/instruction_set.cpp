@@ -19,7 +19,8 @@ std::vector<InstructionSet> available_instruction_sets() {
   // Every processor with these two also has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     sets.push_back(InstructionSet::kAvx2);
-    if (__builtin_cpu_supports("avx512bw")) sets.push_back(InstructionSet::kAvx512);
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
+      sets.push_back(InstructionSet::kAvx512);
   }
 #endif
   return sets;

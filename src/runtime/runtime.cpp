@@ -15,8 +15,6 @@ namespace {
 // How long an exit that drops queued work waits for the tasks that are already running.
 constexpr std::chrono::seconds kAbandonPatience{10};
 
-// Leaked, since the report's thread may outlive the statics.
-Settings& configured_settings = *new Settings();
 Runtime::Hooks start_hooks{};
 std::atomic<Runtime*> running{nullptr};
 std::atomic<int> device_count_at_start{0};
@@ -38,7 +36,7 @@ void Runtime::configure(const Settings& settings, Hooks hooks) {
   if (!settings.report.empty()) update_report_file(settings.report);
 }
 
-const Settings& Runtime::settings() { return configured_settings; }
+Settings& Runtime::configured_settings = *new Settings();
 
 Runtime::Runtime()
     : executor_(start_hooks.make_executor != nullptr ? start_hooks.make_executor()

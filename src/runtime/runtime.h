@@ -24,7 +24,7 @@ class Runtime {
 
   // Called once, before anything else here.
   static void configure(const Settings& settings, Hooks hooks = {});
-  static const Settings& settings();
+  static const Settings& settings() { return configured_settings; }
 
   // Starts it if need be. Throws in a child that was forked after the start.
   static Runtime& get();
@@ -53,6 +53,9 @@ class Runtime {
   void sample_memory();
   void keep_report_current();
   void finish_work_or_drop_it(bool finish_work);
+
+  // Leaked, since the report's thread may outlive the statics.
+  static Settings& configured_settings;
 
   std::mutex races_mutex_;
   std::pair<int64_t, std::string> races_;

@@ -91,7 +91,10 @@ KernelCall::KernelCall(std::shared_ptr<const Plan> plan, const Invocation& invoc
       draw_(draw),
       device_(kernel_device(invocation.device)),
       threads_(at::get_num_threads()) {
-  for (const c10::IValue& value : invocation.arguments) arguments_.push_back(without_tensors(value, device_));
+  for (const c10::IValue& value : invocation.arguments) {
+    const bool is_operand = value.isTensor() && value.toTensor().defined();
+    is_operand ? arguments_.emplace_back() : arguments_.emplace_back(without_tensors(value, device_));
+  }
   for (const Operand& operand : invocation.operands) {
     const at::Tensor& tensor = *operand.tensor;
     if (operand.on_host) {
@@ -168,7 +171,8 @@ void KernelCall::bind_operands(KernelResults& results) const {
 
 void KernelCall::bind_arguments(KernelResults& results) const {
   torch::jit::Stack& stack = results.values;
-  stack.assign(arguments_.begin(), arguments_.end());
+  stack.reserve(arguments_.size() + output_bases_.size());
+  for (const c10::IValue& value : arguments_) stack.push_back(value);
   int copied_list = -1;
   for (size_t i = 0; i < bindings_.size(); ++i) {
     const Plan::Slot& slot = plan_->slots[i];

@@ -181,3 +181,15 @@ def test_memory_grows_linearly():
         print(peak_after(20480) - short)
     """
     assert float(run_on(code, OMP_NUM_THREADS="2").stdout) < 100
+
+
+@pytest.mark.parametrize("layout", FROM_BNSD)
+@pytest.mark.parametrize("causal", [False, True])
+def test_long_bfloat16_sequences_which_may_take_pytorchs_kernel(layout, causal):
+    q, k, v = (leaf(2, heads, 260, 16, dtype=torch.bfloat16) for heads in (4, 2, 2))
+    arrange, mask = FROM_BNSD[layout], {"atten_mask": COMPRESSED.npu(), "sparse_mode": 3} if causal else {}
+
+    def fused(*inputs):
+        return npu_fusion_attention(*map(arrange, inputs), 4, layout, scale=0.25, **mask)[0]
+
+    check(fused, lambda *inputs: arrange(attend(*inputs, COMPRESSED[:260, :260] & causal, 0.25)[0]), q, k, v)

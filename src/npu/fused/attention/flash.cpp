@@ -2,6 +2,7 @@
 
 #include <ATen/ops/_scaled_dot_product_flash_attention.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_backward.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 
 #include "npu/fused/attention/problem.h"
 #include "npu/gpu/attention.h"
@@ -11,6 +12,15 @@ namespace {
 
 // Above it, some GPUs have a forward kernel and no backward.
 constexpr int64_t kWidestFlashHead = 192;
+
+// Otherwise float32 tiles are as fast as PyTorch's kernel, or faster.
+bool cpu_gains_from_flash(const Tensor& query) {
+#ifdef __x86_64__
+  return query.scalar_type() == at::kBFloat16 && query.size(2) >= 256 && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
 
 // One call of the kernel: the whole batch, or one packed sequence.
 struct FlashPart {
@@ -60,6 +70,9 @@ class FlashProblem {
     const int64_t width = query.size(3);
     if (shapes_.value_width != width || width % gpu::kFlashWidthStep != 0 || width > kWidestFlashHead)
       return false;
+    const auto is_dense = [this](const char* name) { return call_.tensor(name).stride(-1) == 1; };
+    if (query.is_cpu())
+      return cpu_gains_from_flash(query) && is_dense("query") && is_dense("key") && is_dense("value");
     // A GPU that prefers cuDNN has FlashAttention too.
     const at::SDPBackend choice =
         gpu::choose_attention(query, keys(call_.tensor("key"), part), keys(call_.tensor("value"), part),
@@ -72,14 +85,14 @@ class FlashProblem {
 };
 
 bool may_use_flash(const Call& call) {
-  return !call.tensor("query").is_cpu() && call.real("keep_prob") == 1 && !call.tensor("pse").defined() &&
-         !call.tensor("sink").defined() && !full_mask(call).defined();
+  return call.real("keep_prob") == 1 && !call.tensor("pse").defined() && !call.tensor("sink").defined() &&
+         !full_mask(call).defined();
 }
 
 }  // namespace
 
 bool flash_forward(const Call& call) {
-  if (!may_use_flash(call)) return false;
+  if (call.tensor("query").is_cpu() || !may_use_flash(call)) return false;
   const FlashProblem problem(call);
   const std::vector<FlashPart> parts = problem.parts();
   for (const FlashPart& part : parts) {
@@ -106,13 +119,18 @@ bool flash_backward(const Call& call) {
     const auto per_query = [&](const char* name) {
       return problem.queries(call.tensor(name).to(query.scalar_type()).contiguous(), part);
     };
+    const Tensor dy = per_query("dy"), output = per_query("attention_in"), q = problem.queries(query, part);
+    const Tensor k = problem.keys(call.tensor("key"), part), v = problem.keys(call.tensor("value"), part);
+    const Tensor logsumexp = (statistic("softmax_max") + statistic("softmax_sum").log()).contiguous();
     const Tensor no_seed = query.new_empty({2}, at::kUInt64);
-    const auto [dquery, dkey, dvalue] = at::_scaled_dot_product_flash_attention_backward(
-        per_query("dy"), problem.queries(query, part), problem.keys(call.tensor("key"), part),
-        problem.keys(call.tensor("value"), part), per_query("attention_in"),
-        (statistic("softmax_max") + statistic("softmax_sum").log()).contiguous(), Tensor(), Tensor(),
-        part.sequence.queries, part.sequence.keys,
-        /*dropout_p=*/0, part.causal, no_seed, no_seed, call.real("scale_value"));
+    const double scale = call.real("scale_value");
+    const auto [dquery, dkey, dvalue] =
+        query.is_cpu()
+            ? at::_scaled_dot_product_flash_attention_for_cpu_backward(
+                  dy, q, k, v, output, logsumexp, /*dropout_p=*/0, part.causal, std::nullopt, scale)
+            : at::_scaled_dot_product_flash_attention_backward(
+                  dy, q, k, v, output, logsumexp, Tensor(), Tensor(), q.size(2), k.size(2), /*dropout_p=*/0,
+                  part.causal, no_seed, no_seed, scale);
     problem.queries(call.result(0), part).copy_(dquery);
     problem.keys(call.result(1), part).copy_(dkey);
     problem.keys(call.result(2), part).copy_(dvalue);

@@ -7,7 +7,8 @@
 
 // What it takes for a plain loop to become vector code at -O2, with the instructions chosen at run time.
 #if defined(__x86_64__) && __GNUC__ >= 12
-#define ANYPU_VECTORIZED __attribute__((target_clones("arch=x86-64-v3", "default"), flatten))
+#define ANYPU_VECTORIZED \
+  __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default"), flatten))
 #define ANYPU_INDEPENDENT _Pragma("GCC ivdep")
 #else
 #define ANYPU_VECTORIZED __attribute__((flatten))
