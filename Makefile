@@ -83,6 +83,7 @@ sanitize-%: .venv/ready
 
 # Every bench/bench_*.py prints one table.
 bench: setup
+	pip install --quiet -r requirements-models.txt
 	@for script in bench/bench_*.py; do python $$script || exit; done
 
 clean:

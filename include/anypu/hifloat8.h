@@ -3,7 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 // HiFloat8 values travel in uint8 tensors. Both functions are operators, so they take any device and any
-// strides, and return a new tensor. Devices other than cpu and npu compute on the host.
+// strides, and return a new tensor. Devices other than cpu, cuda and npu compute on the host.
 namespace anypu::hifloat8 {
 
 enum class Rounding { kTiesAway, kHybrid };
