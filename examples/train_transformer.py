@@ -10,7 +10,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-
 import torch_npu
 
 ROOT = Path(__file__).resolve().parent.parent

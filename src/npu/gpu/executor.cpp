@@ -15,6 +15,7 @@
 
 #include "npu/alias.h"
 #include "npu/device.h"
+#include "npu/gpu/gpus.h"
 #include "runtime/host_queue.h"
 #include "runtime/interrupt.h"
 
@@ -87,9 +88,11 @@ class GpuQueue final : public runtime::Queue {
 
   void fill(void* address, size_t bytes, uint8_t value) override {
     const KernelScope scope;
-    tensor_over(borrow_storage(address, bytes, device_),
-                Layout::contiguous(static_cast<int64_t>(bytes), at::kByte), 0)
-        .fill_(value);
+    const at::Tensor memory = alias_of_bytes(address, bytes);
+    const bool is_on_another_gpu = memory.device() != device_;
+    if (is_on_another_gpu) finish_work_on(device_);
+    memory.fill_(value);
+    if (is_on_another_gpu) finish_work_on(memory.device());
   }
 
   std::shared_ptr<runtime::Fence> fence(bool timed) override {

@@ -38,11 +38,13 @@ void gpu::check_available() {
 
 c10::Device gpu::current_device() { return gpu_guard().getDevice(); }
 
+void gpu::finish_work_on(c10::Device device) { gpu_guard().getStream(device).synchronize(); }
+
 std::unique_ptr<runtime::Task> gpu::awaited(std::unique_ptr<runtime::Task> task) {
   const bool may_block = task->may_block;
   auto wrapper = runtime::make_task([task = std::move(task)] {
     task->run();
-    gpu_guard().getStream(current_device()).synchronize();
+    finish_work_on(current_device());
   });
   wrapper->may_block = may_block;
   return wrapper;

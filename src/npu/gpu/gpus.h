@@ -16,6 +16,10 @@ void check_available();
 // The GPU of the task that is running on this thread.
 c10::Device current_device();
 
+// Waits for this thread's current stream there. On another GPU than the task's, nothing else orders that
+// stream.
+void finish_work_on(c10::Device device);
+
 // A task that ends when the GPU has done its work, and not once the GPU has been told of it.
 std::unique_ptr<runtime::Task> awaited(std::unique_ptr<runtime::Task> task);
 

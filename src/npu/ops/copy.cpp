@@ -10,6 +10,7 @@
 #include "npu/dispatch/run_operator.h"
 #include "npu/enable.h"
 #include "npu/errors.h"
+#include "npu/gpu/gpus.h"
 #include "npu/launch.h"
 #include "npu/pinned_memory.h"
 
@@ -22,6 +23,8 @@ void copy_aliases(const at::Tensor& to, const at::Tensor& from) {
   const KernelScope scope;
   // A GPU has read pageable memory when the call returns. A download must have arrived before the next task.
   to.copy_(from, /*non_blocking=*/!to.is_cpu());
+  // Between two GPUs, PyTorch may end the copy with a kernel on the receiving one.
+  if (to.is_cuda() && from.is_cuda() && to.device() != from.device()) gpu::finish_work_on(to.device());
 }
 
 void queue_copy(const runtime::Stream& stream, const at::Tensor& to, const at::Tensor& from) {

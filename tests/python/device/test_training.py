@@ -156,7 +156,7 @@ def test_backward_crosses_devices():
 def test_the_demo_learns_and_never_mentions_anypu():
     script = ROOT / "examples" / "train_transformer.py"
     assert "anypu" not in script.read_text()
-    loss, speed, memory = run(ANYPU, "run", script, "--steps", "30").stdout.splitlines()
+    *_, loss, speed, memory = run(ANYPU, "run", script, "--steps", "30").stdout.splitlines()
     first, last = map(float, loss.removeprefix("loss: ").split(" -> "))
     assert last < first - 1.5
     assert "tokens/s" in speed and "MiB" in memory

@@ -55,6 +55,13 @@ def test_launchers_variables(variables):
     )
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _warnings_left_for_other_tests():
+    torch.set_warn_always(True)
+    yield
+    torch.set_warn_always(False)
+
+
 class Stored:
     """Is pickled as this call."""
 

@@ -1,3 +1,4 @@
+import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ def test_eight_threads_on_shared_streams_lose_nothing():
     streams = [torch.npu.default_stream(), torch.npu.Stream(), torch.npu.Stream(priority=-1)]
     counters = [[torch.zeros(size, device="npu") for size in (3, 20000)] for _ in streams]
     torch.npu.synchronize()
+    gc.collect()
     before = torch.npu.memory_allocated()
 
     def hammer(seed):
