@@ -17,7 +17,7 @@ const c10::impl::DeviceGuardImplInterface& gpu_guard() { return *c10::impl::getD
 
 c10::Device kernel_device(int index) {
   if (!on_gpu()) return c10::kCPU;
-  static const int count = gpu_guard().deviceCount();
+  static const c10::DeviceIndex count = gpu_guard().deviceCount();
   TORCH_CHECK(count > 0, "--on cuda: the driver lists a GPU, but PyTorch cannot use it",
               pta_error(ErrorCode::kUnavailable));
   return {kGpu, static_cast<c10::DeviceIndex>(index % count)};

@@ -72,7 +72,7 @@ void replace_tensors(c10::IValue& value, c10::function_ref<Tensor(const Tensor&)
     replace_tensors(element, replacement);
     list.push_back(std::move(element));
   }
-  value = std::move(list);
+  value = list;
 }
 
 void call_cpu_kernel(const OperatorInfo& info, Stack& stack, RandomDraw draw) {

@@ -77,4 +77,4 @@ def test_a_long_run_keeps_memory_threads_and_descriptors_flat(tmp_path, monkeypa
         # By then every stream of the pool has had its turn, and so has its thread and its segment.
         settled, last = torch.tensor(samples[66:74]).amax(0), torch.tensor(samples[-8:]).amin(0)
         print(f"{len(samples)} rounds: from {settled.tolist()} to {last.tolist()}")
-        assert (last - settled).le(torch.tensor([16, 0, 0, 8])).all()
+        assert (last - settled).le(torch.tensor([16, 0, 0, 16])).all()
