@@ -43,7 +43,8 @@ class Environment:
         return run(self.python, "-m", "pip", "install", *arguments, status=status)
 
     def install_and_train(self, *arguments):
-        assert re.search(r"Successfully installed anypu-\S+\n", self.install(*arguments))
+        installed = re.search("Successfully installed (.*)", self.install(*arguments))[1]
+        assert "anypu-" in installed and "torch" not in installed
         assert (self.packages / "torch").is_symlink()
         run(
             self.python,
