@@ -68,10 +68,14 @@ def test_from_a_wheel_and_then_with_another_pytorch(clone, tmp_path):
     user = Environment(tmp_path / "user")
     user.install_and_train(*tmp_path.glob("*.whl"))
 
-    # A package of that name and another version, with none of the libraries.
-    (user.packages / "torch").unlink()
-    (user.packages / "torch").mkdir()
-    (user.packages / "torch/__init__.py").write_text("__version__ = '2.99.0'")
+    link = user.packages / "torch"
+    original = link.resolve()
+    link.unlink()
+    link.mkdir()
+    for part in original.iterdir():
+        if part.name not in ("version.py", "__pycache__"):
+            (link / part.name).symlink_to(part)
+    (link / "version.py").write_text((original / "version.py").read_text() + "\n__version__ = '2.99.0'\n")
     assert "2.99.0 is installed. Rebuild" in run(user.python, "-c", "import anypu; anypu.device()", status=1)
 
 
