@@ -192,6 +192,12 @@ bool KernelCall::may_reuse_aliases() const {
          std::ranges::none_of(plan_->slots, &Plan::Slot::resized);
 }
 
+// A kernel that gives its result a conjugate bit toggles that of an `out=` tensor.
+bool KernelCall::may_use_out_form() const {
+  const auto is_plain = [](const Plan::Output& output) { return !output.layout.conj && !output.layout.neg; };
+  return plan_->info.out_form && device_.is_cpu() && std::ranges::all_of(plan_->outputs, is_plain);
+}
+
 void KernelCall::bind_outputs(KernelResults& results) const {
   for (size_t i = 0; i < output_bases_.size(); ++i) {
     const Plan::Output& output = plan_->outputs[i];
@@ -233,7 +239,7 @@ void KernelCall::execute() {
   std::unique_ptr<KernelResults> results(reuses ? plan_->spare.exchange(nullptr) : nullptr);
   // The `out=` form saves making the results, but would not show a wrong plan. Earlier runs have checked this
   // one.
-  const bool into_outputs = results && plan_->info.out_form && device_.is_cpu();
+  const bool into_outputs = results && may_use_out_form();
   if (!results) results = std::make_unique<KernelResults>();
   bind_operands(*results);
   bind_arguments(*results);

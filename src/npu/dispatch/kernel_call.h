@@ -47,6 +47,7 @@ class KernelCall final : public runtime::Task {
   // Puts the kernel's arguments in the place of its results.
   void bind_arguments(KernelResults& results) const;
   bool may_reuse_aliases() const;
+  bool may_use_out_form() const;
   bool are_in_place(c10::ArrayRef<at::Tensor> outputs) const;
   void bind_outputs(KernelResults& results) const;
   void call_kernel(const c10::OperatorHandle& op, torch::jit::Stack& stack) const;

@@ -81,7 +81,7 @@ def assert_same(actual, expected, values=True, roundings=None):
         elif values:
             tolerance = {}
             if roundings and (theirs.is_floating_point() or theirs.is_complex()) and theirs.numel():
-                scale = max(theirs.abs().max().item(), 1)
+                scale = max(theirs.abs().nan_to_num(0, 0).max().item(), 1)
                 tolerance = {"rtol": 0, "atol": roundings * torch.finfo(theirs.dtype).eps * scale}
             assert_close(mine.detach().cpu(), theirs.detach().cpu(), equal_nan=True, **tolerance)
         else:

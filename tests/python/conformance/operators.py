@@ -112,7 +112,7 @@ def compare_call(op, form, sample, warm):
     if ON_GPU:
         roundings = GPU_ROUNDINGS
         # PyTorch's own suite does not expect these to agree with the CPU.
-        exact &= all(skip.test_name != "test_compare_cpu" for skip in op.skips)
+        exact &= all(getattr(skip, "test_name", None) != "test_compare_cpu" for skip in op.skips)
     assert_same(actual, expected, values=exact, roundings=roundings)
     if draws_numbers(op, sample):
         assert_same(observe("npu"), actual)

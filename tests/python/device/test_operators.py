@@ -228,3 +228,11 @@ def test_a_custom_operator_with_only_a_cpu_kernel_runs():
 def test_an_operator_without_any_kernel_says_so():
     with pytest.raises(NotImplementedError, match="neither an npu kernel nor a CPU kernel"):
         torch.cudnn_affine_grid_generator(torch.ones(1, 2, 3, device="npu"), 1, 1, 2, 2)
+
+
+def test_a_conjugated_result_stays_right_once_its_plan_is_warm():
+    factors, right = torch.linalg.lu_factor(torch.randn(3, 3, dtype=torch.cfloat)), torch.randn(4, 3) * 1j
+    expected = torch.linalg.lu_solve(*factors, right, left=False, adjoint=True)
+    for _ in range(6):
+        actual = torch.linalg.lu_solve(*to("npu", [*factors, right]), left=False, adjoint=True)
+        assert_close(actual.cpu(), expected, atol=1e-4, rtol=1e-4)

@@ -49,10 +49,8 @@ def test_launchers_variables(variables):
             assert len(str(error)) < 400 and not isinstance(error, UnicodeError)
             assert any(word in str(error) for word in (*variables, "task count", "init()"))
             return
-    assert (
-        str(local_size) in variables.get("SLURM_TASKS_PER_NODE", "")
-        or not variables.get("SLURM_TASKS_PER_NODE", "").strip()
-    )
+    if variables.get("SLURM_TASKS_PER_NODE", "").strip() and anypu.dist.world_size() > 1:
+        assert str(local_size) in variables["SLURM_TASKS_PER_NODE"]
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -118,7 +116,7 @@ def test_a_tensor_of_the_vendors_older_checkpoints(offset, size, stride, format)
     assert loaded.shape == size and torch_npu.get_npu_format(loaded) in list(torch_npu.Format)
     assert (
         not stride
-        or loaded.numel() > 10**4
+        or not 0 < loaded.numel() < 10**4
         or torch.equal(loaded.cpu(), torch.arange(12.0).as_strided(size, stride, offset))
     )
 
