@@ -1,6 +1,7 @@
 """Ctrl-C and SIGTERM at any moment of a two-rank job, from the launcher's start on."""
 
 import contextlib
+import functools
 import os
 import random
 import signal
@@ -48,7 +49,14 @@ def test_no_process_is_left(seed, tmp_path):
         assert not while_training or job.stdout.readline().startswith(b"training")
         time.sleep(moment if while_training else 6 * moment)
         # A terminal signals the whole group, and a scheduler the one process.
-        os.killpg(job.pid, signal.SIGINT) if seed % 2 else job.terminate()
+        stop = functools.partial(os.killpg, job.pid, signal.SIGINT) if seed % 2 else job.terminate
+        stop()
+        if not while_training:
+            # Python drops a KeyboardInterrupt that lands in an import's finalizer. The user then asks again.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                job.wait(45)
+            if job.poll() is None:
+                stop()
         assert job.wait(25) != 0
         deadline = time.monotonic() + 20
         while processes_marked(mark) and time.monotonic() < deadline:
