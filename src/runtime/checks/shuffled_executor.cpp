@@ -60,7 +60,14 @@ class ShuffledExecutor::DeferredQueue final : public Queue {
     executor_.run_until([this] { return items.size() <= kCapacity / 2; });
   }
   bool run_if_idle(Task& /*task*/) override { return false; }
-  void run_here(Task& task) override { inner->run_here(task); }
+  void run_here(Task& task) override {
+    const bool was_idle = inner->idle();
+    inner->run_here(task);
+    // A GPU that was still at it would make the next choice depend on timing.
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    while (was_idle && !inner->idle() && std::chrono::steady_clock::now() < deadline)
+      std::this_thread::yield();
+  }
   void fill(void* address, size_t bytes, uint8_t value) override { inner->fill(address, bytes, value); }
   std::shared_ptr<Fence> fence(bool timed) override {
     auto fence = std::make_shared<DeferredFence>(executor_);

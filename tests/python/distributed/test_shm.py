@@ -98,6 +98,7 @@ def describe_default_group():
 
 
 @pytest.mark.parametrize("backend", [None, "cpu:gloo"])
+@pytest.mark.host_only("beside a GPU, PyTorch's default is NCCL")
 def test_registering_changes_no_default(backend, tmp_path):
     with Ranks(1) as ranks:
         ranks.run(join, backend, tmp_path)
