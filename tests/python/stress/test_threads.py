@@ -1,19 +1,18 @@
-import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from distributed.ranks import Ranks
 from stress.usage import SCALE
 
 THREADS = 8
 
 
-def test_eight_threads_on_shared_streams_lose_nothing():
+def hammer_shared_streams():
     streams = [torch.npu.default_stream(), torch.npu.Stream(), torch.npu.Stream(priority=-1)]
     counters = [[torch.zeros(size, device="npu") for size in (3, 20000)] for _ in streams]
     torch.npu.synchronize()
-    gc.collect()
     before = torch.npu.memory_allocated()
 
     def hammer(seed):
@@ -50,3 +49,9 @@ def test_eight_threads_on_shared_streams_lose_nothing():
         [n, n] for n in totals.tolist()
     ]
     assert torch.npu.memory_allocated() == before
+
+
+def test_eight_threads_on_shared_streams_lose_nothing():
+    # In a process of its own, where no other test's tensors come and go.
+    with Ranks(1, npu={}) as ranks:
+        ranks.run(hammer_shared_streams)
