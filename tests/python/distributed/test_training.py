@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from distributed.ranks import joined, on_every_rank
+from support import blocked_stream
 
 
 @pytest.fixture(scope="module", params=[{}, {"sanitize": True, "shuffle": 1}], ids=["plain", "checked"])
@@ -62,6 +63,18 @@ def test_ddp(rank, size):
     ddp = nn.parallel.DistributedDataParallel(model, [rank], bucket_cap_mb=0.001, find_unused_parameters=True)
     train(ddp, "npu", slice(rank, None, size))
     assert_trained(model)
+
+
+@on_every_rank
+def test_ddp_logs_the_devices_times_and_never_waits_for_them(rank, size):
+    ddp, x = nn.parallel.DistributedDataParallel(nn.Linear(4, 4).npu()), torch.ones(4, device="npu")
+    for _ in range(3):
+        ddp(x).sum().backward()
+        torch.npu.synchronize()
+    assert ddp._get_ddp_logging_data()["avg_backward_compute_time"] > 0
+    with blocked_stream():
+        for _ in range(2):
+            ddp(x).sum().backward()
 
 
 @on_every_rank
