@@ -39,8 +39,8 @@ const Submodule kNumerics("numerics", [](py::module_& module) {
              [] { return static_cast<int>(numerics::available_instruction_sets().back()); });
   module.def("use_instruction_set",
              [](int set) { numerics::use_instruction_set(numerics::InstructionSet(set)); });
-  module.def("check_matmul", check_matmul_released);
-  module.def("matmul_checksum", tensor_numerics::matmul_checksum, py::call_guard<py::gil_scoped_release>());
+  module.def("check_matmul", torch::wrap_pybind_function(check_matmul_released));
+  module.def("matmul_checksum", torch::wrap_pybind_function_no_gil(tensor_numerics::matmul_checksum));
 
   py::class_<DetectorSettings>(module, "DetectorSettings")
       .def(py::init())

@@ -49,6 +49,18 @@ def test_a_product_gets_the_cpus_verdict(wrong, batches):
     assert torch.equal(actual.rows, expected.rows) and torch.equal(actual.columns, expected.columns)
 
 
+def test_checking_a_product_waits_once():
+    a = torch.randn(3, 40, 40, device="npu")
+    c = a @ a
+    torch.npu.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchroniz") as waits:
+            assert check_matmul(a, a, c).ok
+    finally:
+        torch.npu.set_sync_debug_mode(0)
+    assert len(waits) == 1
+
+
 if ON_REAL_GPU:
 
     def test_cuda_tensors_in_a_process_without_the_device():

@@ -8,7 +8,7 @@ from torch import nn
 import torch_npu
 from anypu import GradientMonitor, check_matmul
 from anypu.npu import inject_fault
-from support import ANYPU, ROOT, run
+from support import ANYPU, ROOT, blocked_stream, run
 from torch_npu import _numerics
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -126,6 +126,16 @@ def test_an_alarm_starts_a_period_of_checked_products(caplog):
     monitor.flush()
     assert "1 of 2 checked matrix products" in caplog.text
     monitor.close()
+
+
+def test_the_monitor_never_waits_for_the_device():
+    model = nn.Linear(8, 8, device="npu")
+    monitor = GradientMonitor(model)
+    with blocked_stream():
+        train(model, [1] * 11 + [1e6])
+    assert not monitor.anomalies
+    monitor.close()
+    assert len(monitor.anomalies) == 1
 
 
 def test_the_monitor_says_when_it_is_off_and_refuses_bad_settings():
