@@ -41,9 +41,17 @@ def training_step(model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor,
 
 
 def transformer(
-    device: str, width: int, depth: int, batch: int, length: int, dtype: torch.dtype = torch.float32
+    device: str,
+    width: int,
+    depth: int,
+    batch: int,
+    length: int,
+    dtype: torch.dtype = torch.float32,
+    compiled: bool = False,
 ) -> Step:
-    blocks = (Block(width, max(4, width // 128)) for _ in range(depth))
+    blocks = [Block(width, max(4, width // 128)) for _ in range(depth)]
+    for block in blocks if compiled else ():
+        block.compile()
     model = nn.Sequential(nn.Embedding(1000, width), *blocks, nn.LayerNorm(width), nn.Linear(width, 1000))
     tokens = torch.randint(1000, (batch, length))
     return training_step(model.to(dtype), tokens, tokens.roll(1, 1), device)
@@ -104,5 +112,6 @@ WORKLOADS: dict[str, Callable[[str], Step]] = {
 }
 GPU_WORKLOADS: dict[str, Callable[[str], Step]] = {
     "large, bfloat16": lambda device: transformer(device, 2048, 8, 8, 1024, torch.bfloat16),
+    "large, compiled": lambda device: transformer(device, 2048, 8, 8, 1024, torch.bfloat16, compiled=True),
     "launch-bound": lambda device: transformer(device, 256, 4, 8, 128, torch.bfloat16),
 }

@@ -2,6 +2,7 @@
 
 #include "bindings/submodule.h"
 #include "npu/checks/findings.h"
+#include "npu/gpu/driver.h"
 #include "npu/tools/compiled_kernel.h"
 #include "npu/tools/formats.h"
 #include "npu/tools/graph.h"
@@ -39,8 +40,16 @@ const Submodule kNpuTools("npu", [](py::module_& module) {
   });
 
   py::class_<npu::CompiledKernel>(module, "CompiledKernel")
-      .def(py::init<const std::string&, uintptr_t, std::vector<bool>>())
+      .def_static("for_host", &npu::CompiledKernel::for_host)
+      .def_static("for_gpu", &npu::CompiledKernel::for_gpu)
       .def("__call__", call_compiled);
+  module.def("gpu_traits", [](int device) -> std::optional<std::array<int, 5>> {
+    runtime::Runtime::get();
+    if (npu::gpu::find_cuda_function("cuLaunchKernel") == nullptr) return std::nullopt;
+    const auto gpu = npu::gpu::GpuTraits::of(npu::kernel_device(device));
+    return std::array{gpu.major, gpu.minor, gpu.processors, gpu.registers_per_processor,
+                      gpu.threads_per_processor};
+  });
 
   module.def("formats", [] {
     std::vector<std::pair<std::string_view, int>> codes;

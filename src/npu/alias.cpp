@@ -1,6 +1,7 @@
 #include "npu/alias.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/strides.h>
 
@@ -17,6 +18,13 @@ Layout Layout::of(const at::TensorBase& tensor) {
 
 Layout Layout::contiguous(c10::IntArrayRef sizes, at::ScalarType dtype) {
   return {dtype, c10::DimVector(sizes), c10::contiguous_strides(sizes)};
+}
+
+Layout Layout::like(const at::TensorBase& tensor, at::ScalarType dtype) {
+  return {dtype, c10::DimVector(tensor.sizes()),
+          tensor.is_non_overlapping_and_dense()
+              ? c10::DimVector(tensor.strides())
+              : c10::DimVector(at::infer_dense_strides(tensor.sizes(), tensor.strides()))};
 }
 
 size_t Layout::span_bytes() const {

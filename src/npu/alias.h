@@ -10,6 +10,8 @@ namespace anypu::npu {
 // Everything about a dense tensor except where it lies.
 struct Layout {
   static Layout of(const at::TensorBase& tensor);
+  // As empty_like lays it out.
+  static Layout like(const at::TensorBase& tensor, at::ScalarType dtype);
   static Layout contiguous(c10::IntArrayRef sizes, at::ScalarType dtype);
 
   int64_t numel() const { return c10::multiply_integers(sizes); }

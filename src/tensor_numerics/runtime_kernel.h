@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include <c10/core/Device.h>
+#include "npu/gpu/driver.h"
 
 namespace anypu::tensor_numerics {
 
@@ -20,9 +20,8 @@ class RuntimeKernel {
   void launch(int64_t pieces, void** arguments) const;
 
  private:
-  c10::Device device_;
-  void* function_ = nullptr;
-  int processors_;
+  npu::gpu::GpuTraits traits_;
+  npu::gpu::GpuFunction function_;
 };
 
 }  // namespace anypu::tensor_numerics

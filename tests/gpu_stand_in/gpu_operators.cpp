@@ -3,8 +3,10 @@
 #include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/stack.h>
 #include <torch/library.h>
 
 #include "stand_in.h"
@@ -67,6 +69,17 @@ struct Attention {
   Tensor query, key, value, scores, kept;
 };
 
+// Results are laid out as PyTorch's Meta kernels say that CUDA's are.
+Tensor laid_out_like(const Tensor& result, const Tensor& model) {
+  return result.sizes() == model.sizes() ? at::empty_like(model).copy_(result) : result;
+}
+Tensor position_major(const Tensor& result) { return result.transpose(1, 2).contiguous().transpose(1, 2); }
+
+void check_aligned(Bias bias) {
+  for (int dim = 0; bias && bias->defined() && dim < 3; ++dim)
+    TORCH_CHECK(bias->size(dim) == 1 || bias->stride(dim) % 4 == 0, "attn_bias is not correctly aligned");
+}
+
 Tensor new_seed() {
   return at::scalar_tensor(static_cast<int64_t>(gpu_generator().current_seed()), at::kLong);
 }
@@ -74,17 +87,17 @@ Tensor new_seed() {
 int64_t choose(const Tensor& q, const Tensor& k, const Tensor& v, Bias bias, double /*dropout*/, bool causal,
                Scale /*scale*/, bool /*grouped*/) {
   const at::Context& flags = at::globalContext();
-  const bool dense = q.dim() == 4 && k.dim() == 4 && v.dim() == 4 && q.stride(3) == 1 && k.stride(3) == 1 &&
-                     v.stride(3) == 1 && q.size(0) == k.size(0) && q.size(1) % k.size(1) == 0 &&
-                     k.size(1) == v.size(1);
+  const bool dense = q.dim() == 4 && k.dim() == 4 && v.dim() == 4 && q.sym_stride(3) == 1 &&
+                     k.sym_stride(3) == 1 && v.sym_stride(3) == 1 && q.sym_size(0) == k.sym_size(0) &&
+                     q.sym_size(1) % k.sym_size(1) == 0 && k.sym_size(1) == v.sym_size(1);
   at::SDPBackend choice = at::SDPBackend::math;
   if (dense && flags.userEnabledCuDNNSDP() && is_half(q) && !(bias && bias->requires_grad()))
     choice = at::SDPBackend::cudnn_attention;
   if (dense && flags.userEnabledMemEfficientSDP() && (is_half(q) || q.scalar_type() == at::kFloat) &&
-      q.size(1) == k.size(1))
+      q.sym_size(1) == k.sym_size(1))
     choice = at::SDPBackend::efficient_attention;
-  if (dense && flags.userEnabledFlashSDP() && is_half(q) && !bias && q.size(3) == v.size(3) &&
-      (!causal || q.size(2) == k.size(2)))
+  if (dense && flags.userEnabledFlashSDP() && is_half(q) && !bias && q.sym_size(3) == v.sym_size(3) &&
+      (!causal || q.sym_size(2) == k.sym_size(2)))
     choice = at::SDPBackend::flash_attention;
   return static_cast<int64_t>(choice);
 }
@@ -93,8 +106,8 @@ auto cudnn(const Tensor& q, const Tensor& k, const Tensor& v, Bias bias, bool wa
            bool causal, bool /*debug*/, Scale scale) {
   TORCH_CHECK(is_half(q), "this kernel takes only float16 and bfloat16");
   const auto [output, logsumexp] = Attention(q, k, v, bias, dropout, causal, scale, new_seed()).forward();
-  return std::tuple(output, wants_logsumexp ? logsumexp : Tensor(), Tensor(), Tensor(), q.size(2), k.size(2),
-                    new_seed(), new_seed(), Tensor());
+  return std::tuple(laid_out_like(output, q), wants_logsumexp ? logsumexp.unsqueeze(3) : Tensor(), Tensor(),
+                    Tensor(), q.size(2), k.size(2), new_seed(), new_seed(), Tensor());
 }
 
 auto cudnn_backward(const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v,
@@ -105,15 +118,19 @@ auto cudnn_backward(const Tensor& grad, const Tensor& q, const Tensor& k, const 
   TORCH_CHECK(queries == q.size(2) && keys == k.size(2) && logsumexp.is_contiguous(),
               "these are not the forward call's");
   const auto [dq, dk, dv, dbias] =
-      Attention(q, k, v, bias, dropout, causal, scale, seed).backward(grad, output, logsumexp);
-  return std::tuple(dq, dk, dv);
+      Attention(q, k, v, bias, dropout, causal, scale, seed).backward(grad, output, logsumexp.squeeze(3));
+  return std::tuple(laid_out_like(dq, q), laid_out_like(dk, k), laid_out_like(dv, v));
 }
 
 auto flash(const Tensor& q, const Tensor& k, const Tensor& v, double dropout, bool causal, bool debug,
            Scale scale) {
   TORCH_CHECK(q.size(3) % 8 == 0, "head_size must be a multiple of 8");
   TORCH_CHECK(!causal || q.size(2) == k.size(2), "the real kernel would align this mask at the bottom right");
-  return cudnn(q, k, v, std::nullopt, true, dropout, causal, debug, scale);
+  auto results = cudnn(q, k, v, std::nullopt, true, dropout, causal, debug, scale);
+  std::get<1>(results) = std::get<1>(results).squeeze(3);
+  std::get<6>(results) = at::stack({new_seed(), new_seed() + 1}).view(at::kUInt64);
+  std::get<8>(results) = q.new_empty(0);
+  return results;
 }
 
 auto flash_backward(const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v,
@@ -122,23 +139,30 @@ auto flash_backward(const Tensor& grad, const Tensor& q, const Tensor& k, const 
                     const Tensor& seed, const Tensor& offset, Scale scale) {
   TORCH_CHECK(q.size(3) % 8 == 0 && grad.size(3) % 8 == 0 && grad.dtype() == q.dtype(),
               "head_size must be a multiple of 8, and the dtypes the same");
-  return cudnn_backward(grad, q, k, v, output, logsumexp, seed, offset, Tensor(), starts, key_starts, queries,
-                        keys, dropout, causal, scale);
+  const Tensor words = seed.view(at::kLong);
+  TORCH_CHECK(seed.scalar_type() == at::kUInt64 && (dropout == 0 || words[1].equal(words[0] + 1)),
+              "this is not the forward call's state");
+  return cudnn_backward(grad, q, k, v, output, logsumexp.unsqueeze(3), words, offset, Tensor(), starts,
+                        key_starts, queries, keys, dropout, causal, scale);
 }
 
 auto efficient(const Tensor& q, const Tensor& k, const Tensor& v, Bias bias, bool wants_logsumexp,
                double dropout, bool causal, Scale scale) {
+  check_aligned(bias);
   const auto [output, logsumexp] = Attention(q, k, v, bias, dropout, causal, scale, new_seed()).forward();
-  return std::tuple(output, wants_logsumexp ? logsumexp : logsumexp.narrow(2, 0, 0), new_seed(), new_seed());
+  const Tensor padded = at::constant_pad_nd(logsumexp, {0, -q.size(2) & 31});
+  return std::tuple(position_major(output), wants_logsumexp ? padded : padded.narrow(2, 0, 0), new_seed(),
+                    new_seed());
 }
 
 auto efficient_backward(const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v,
                         const Tensor& bias, const Tensor& output, const Tensor& logsumexp, const Tensor& seed,
                         const Tensor& /*offset*/, double dropout, std::array<bool, 4> wanted, bool causal,
                         Scale scale) {
-  const auto [dq, dk, dv, dbias] =
-      Attention(q, k, v, bias, dropout, causal, scale, seed).backward(grad, output, logsumexp);
-  return std::tuple(dq, dk, dv, wanted[3] ? dbias : Tensor());
+  check_aligned(bias);
+  const auto [dq, dk, dv, dbias] = Attention(q, k, v, bias, dropout, causal, scale, seed)
+                                       .backward(grad, output, logsumexp.narrow(2, 0, q.size(2)));
+  return std::tuple(position_major(dq), position_major(dk), position_major(dv), wanted[3] ? dbias : Tensor());
 }
 
 auto dropout(const Tensor& input, double probability, std::optional<bool> train) {
@@ -150,9 +174,11 @@ auto dropout(const Tensor& input, double probability, std::optional<bool> train)
 }  // namespace
 
 void define_gpu_operators() {
+  // It looks at shapes alone, which may be a compiler's symbolic ones.
+  (new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__))
+      ->impl("_fused_sdp_choice", choose);
   (new torch::Library(torch::Library::DEF, "stand_in", std::nullopt, __FILE__, __LINE__))
-      ->def("_fused_sdp_choice", choose)
-      .def("_scaled_dot_product_cudnn_attention", cudnn)
+      ->def("_scaled_dot_product_cudnn_attention", cudnn)
       .def("_scaled_dot_product_cudnn_attention_backward", cudnn_backward)
       .def("_scaled_dot_product_flash_attention", flash)
       .def("_scaled_dot_product_flash_attention_backward", flash_backward)

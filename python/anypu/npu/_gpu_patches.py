@@ -1,6 +1,7 @@
 """The further changes to PyTorch that running the device on a GPU takes."""
 
 import functools
+import importlib
 import warnings
 from types import ModuleType
 from typing import Any
@@ -20,7 +21,36 @@ def _drop_python_kernels(native: ModuleType) -> None:
         native.registry.deregister_op_overrides(disable_dispatch_keys="CUDA")
 
 
-def _leave_npu_graphs_unfused(inductor: ModuleType) -> None:
+def _triton() -> ModuleType:
+    return importlib.import_module("torch_npu._triton")
+
+
+def _count_npu_as_a_gpu(utils: ModuleType) -> None:
+    utils.GPU_TYPES.append("npu")
+
+
+def _find_triton(scheduler: ModuleType) -> None:
+    vars(scheduler)["has_triton"] = lambda: _triton().is_usable()
+
+
+def _name_tritons_target(utils: ModuleType) -> None:
+    def triton_backend() -> Any:
+        from triton.compiler.compiler import make_backend
+
+        return make_backend(_triton().target(_triton().properties().capability))
+
+    vars(utils)["triton_backend"] = triton_backend
+
+
+def _need_no_driver(helpers: ModuleType) -> None:
+    vars(helpers)["set_driver_to_gpu"] = lambda: None
+
+
+def _compile_in_this_process(module: ModuleType) -> None:
+    module.AsyncCompile.use_process_pool = classmethod(lambda _: False)
+
+
+def _run_unfused_without_triton(inductor: ModuleType) -> None:
     import torch
 
     original = inductor.compile_fx
@@ -32,9 +62,13 @@ def _leave_npu_graphs_unfused(inductor: ModuleType) -> None:
             [node.meta.get("example_value", node.meta.get("val")) for node in module.graph.nodes],
         ]
         leaves = torch.utils._pytree.tree_leaves(values)
-        if not any(isinstance(leaf, torch.Tensor) and leaf.device.type == "npu" for leaf in leaves):
+        uses_npu = any(isinstance(leaf, torch.Tensor) and leaf.device.type == "npu" for leaf in leaves)
+        if not uses_npu or _triton().is_usable():
             return original(module, inputs, *args, **kwargs)
-        warnings.warn("With --on cuda, torch.compile traces npu code but does not fuse it.", stacklevel=1)
+        reason = (
+            "With --on cuda, torch.compile does not fuse npu code without Triton and a GPU that it supports."
+        )
+        warnings.warn(reason, stacklevel=1)
         return module.forward
 
     vars(inductor)["compile_fx"] = compile_fx
@@ -52,8 +86,31 @@ GPU_PATCHES = [
         _drop_python_kernels,
     ),
     Patch(
+        "torch._inductor.utils",
+        "Inductor schedules for a GPU only on a fixed list of devices.",
+        _count_npu_as_a_gpu,
+    ),
+    Patch(
+        "torch._inductor.scheduler",
+        "Triton counts as missing unless one of those devices is available.",
+        _find_triton,
+    ),
+    Patch(
+        "torch.utils._triton",
+        "It asks Triton's driver for the GPU's kind, and that needs torch.cuda.",
+        _name_tritons_target,
+    ),
+    Patch(
+        "torch._inductor.runtime.triton_helpers",
+        "Every generated kernel starts that driver.",
+        _need_no_driver,
+    ),
+    Patch(
+        "torch._inductor.async_compile", "Its worker processes would start it too.", _compile_in_this_process
+    ),
+    Patch(
         "torch._inductor.compile_fx",
-        "Inductor's C++ kernels cannot read a GPU's memory, and its Triton ones need CUDA tensors.",
-        _leave_npu_graphs_unfused,
+        "Inductor's C++ kernels cannot read a GPU's memory, so without Triton it has nothing to generate.",
+        _run_unfused_without_triton,
     ),
 ]

@@ -43,6 +43,10 @@ def _print_without_float64(printing: ModuleType) -> None:
 
 
 def _schedule_like_the_cpu(scheduler: ModuleType) -> None:
+    from anypu._native import C
+
+    if C.npu.on_gpu():
+        return
     is_cpu = scheduler.BaseSchedulerNode.is_cpu
     scheduler.BaseSchedulerNode.is_cpu = lambda node: (
         is_cpu(node) or getattr(node.get_device(), "type", "") == "npu"

@@ -24,14 +24,6 @@ void make_contiguous(Layout& layout, c10::IntArrayRef sizes) {
   layout = Layout::contiguous(sizes, layout.dtype);
 }
 
-// As empty_like lays it out.
-void make_like(Layout& layout, const at::Tensor& tensor) {
-  layout.sizes = c10::DimVector(tensor.sizes());
-  layout.strides = tensor.is_non_overlapping_and_dense()
-                       ? c10::DimVector(tensor.strides())
-                       : c10::DimVector(at::infer_dense_strides(tensor.sizes(), tensor.strides()));
-}
-
 // Writes its first argument from others that broadcast to it.
 bool overwrite(Arguments arguments, Layouts& /*outputs*/) {
   const at::Tensor& self = arguments[0].toTensor();
@@ -53,7 +45,7 @@ bool elementwise(Arguments arguments, Layouts& outputs) {
     if (tensor->sizes() != model->sizes() || tensor->strides() != model->strides()) return false;
   }
   if (model == nullptr || !model->is_non_overlapping_and_dense()) return false;
-  make_like(outputs[0], *model);
+  outputs[0] = Layout::like(*model, outputs[0].dtype);
   return true;
 }
 
@@ -133,7 +125,7 @@ void make_position_major(Layout& layout, c10::IntArrayRef sizes) {
 bool attention(Arguments arguments, Layouts& outputs) {
   const at::Tensor& query = arguments[0].toTensor();
   if (!attention_agrees(query, arguments[1].toTensor(), arguments[2].toTensor(), arguments[5])) return false;
-  make_like(outputs[0], query);
+  outputs[0] = Layout::like(query, outputs[0].dtype);
   make_position_major(outputs[1], query.sizes().slice(0, 3));
   return true;
 }

@@ -10,8 +10,9 @@
 #include <ATen/ops/_scaled_dot_product_flash_attention.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_backward.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/stack.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "npu/alias.h"
 #include "npu/device.h"
@@ -23,12 +24,13 @@ namespace {
 
 using at::Tensor;
 
-// The tensor may be a subclass with no memory of its own.
+// The tensor may be a subclass with no memory of its own, or a compiler's with symbolic sizes.
 Tensor shaped_like(const Tensor& tensor) {
   if (!tensor.is_privateuseone()) return tensor;
   const c10::InferenceMode ordinary_tensors(false);
-  Tensor likeness =
-      tensor_over(borrow_storage(nullptr, 0, kernel_device(tensor.device().index())), Layout::of(tensor), 0);
+  Tensor likeness = tensor_over(borrow_storage(nullptr, 0, kernel_device(tensor.device().index())),
+                                Layout::contiguous(0, tensor.scalar_type()), 0);
+  likeness.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sym_sizes(), tensor.sym_strides());
   likeness.set_requires_grad(tensor.requires_grad());
   return likeness;
 }
@@ -36,10 +38,6 @@ Tensor shaped_like(const Tensor& tensor) {
 int64_t choose_for_npu(const Tensor& query, const Tensor& key, const Tensor& value,
                        const std::optional<Tensor>& mask, double dropout, bool causal,
                        std::optional<double> scale, bool grouped_heads) {
-  // A compiler trusts the Meta kernels' strides, and those of the fused operators are right for CUDA tensors
-  // alone.
-  if (c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE))
-    return static_cast<int64_t>(at::SDPBackend::math);
   runtime::Runtime::get();
   const at::SDPBackend choice =
       choose_attention(query, key, value, mask, dropout, causal, scale, grouped_heads);
@@ -52,8 +50,10 @@ Tensor widened(const Tensor& heads) {
   return missing == 0 ? heads : at::constant_pad_nd(heads, {0, missing});
 }
 
+// A compiler trusts the operator's Meta kernel, so results are laid out as that says.
 Tensor narrowed_like(const Tensor& heads, const Tensor& model) {
-  return heads.size(-1) == model.size(-1) ? heads : heads.narrow(-1, 0, model.size(-1)).contiguous();
+  if (Layout::like(model, heads.scalar_type()).places_elements_like(heads)) return heads;
+  return at::empty_like(model).copy_(heads.narrow(-1, 0, model.size(-1)));
 }
 
 double scale_or_default(std::optional<double> scale, const Tensor& query) {
@@ -69,7 +69,14 @@ auto flash_attention(const Tensor& query, const Tensor& key, const Tensor& value
   auto results =
       at::_scaled_dot_product_flash_attention(widened(query), widened(key), widened(value), dropout, causal,
                                               return_debug_mask, scale_or_default(scale, query));
-  std::get<0>(results) = narrowed_like(std::get<0>(results), value);
+  std::get<0>(results) = narrowed_like(std::get<0>(results), query);
+  // FlashAttention keeps the seed and the offset in one tensor, and reads it only if it drops anything.
+  const Tensor state = std::get<6>(results);
+  const auto word = [&](int index) {
+    return dropout > 0 ? state.view(at::kLong)[index].clone() : query.new_empty({}, at::kLong);
+  };
+  std::get<6>(results) = word(0);
+  std::get<7>(results) = word(1);
   return results;
 }
 
@@ -78,11 +85,20 @@ auto flash_attention_backward(const Tensor& grad, const Tensor& query, const Ten
                               const Tensor& logsumexp, const Tensor& query_starts, const Tensor& key_starts,
                               int64_t max_query, int64_t max_key, double dropout, bool causal,
                               const Tensor& seed, const Tensor& offset, std::optional<double> scale) {
+  const Tensor state = dropout > 0 ? at::stack({seed, offset}) : seed.new_empty(2);
   const auto [dquery, dkey, dvalue] = at::_scaled_dot_product_flash_attention_backward(
       widened(grad), widened(query), widened(key), widened(value), widened(output), logsumexp, query_starts,
-      key_starts, max_query, max_key, dropout, causal, seed, offset, scale_or_default(scale, query));
+      key_starts, max_query, max_key, dropout, causal, state.view(at::kUInt64), offset,
+      scale_or_default(scale, query));
   return std::tuple(narrowed_like(dquery, query), narrowed_like(dkey, key), narrowed_like(dvalue, value),
                     Tensor());
+}
+
+// PyTorch 2.11 has no Meta kernel for it.
+void describe_gradients(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = torch::jit::pop(*stack, op.schema().arguments().size());
+  for (const int heads : {1, 2, 3}) stack->emplace_back(at::empty_like(arguments[heads].toTensor()));
+  stack->emplace_back(Tensor());
 }
 
 const OnEnable kRegisterGpuAttention([] {
@@ -92,6 +108,13 @@ const OnEnable kRegisterGpuAttention([] {
       .impl("_fused_sdp_choice", TORCH_FN(choose_for_npu))
       .impl("_scaled_dot_product_fused_attention_overrideable", TORCH_FN(flash_attention))
       .impl("_scaled_dot_product_fused_attention_overrideable_backward", TORCH_FN(flash_attention_backward));
+  constexpr const char* kBackward = "aten::_scaled_dot_product_fused_attention_overrideable_backward";
+  if (c10::Dispatcher::singleton()
+          .findSchemaOrThrow(kBackward, "")
+          .hasKernelForDispatchKey(c10::DispatchKey::Meta))
+    return;
+  kernel_library("aten", c10::DispatchKey::Meta)
+      .impl(kBackward, torch::CppFunction::makeFromBoxedFunction<&describe_gradients>());
 });
 
 }  // namespace

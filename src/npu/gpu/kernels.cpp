@@ -4,6 +4,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty_ops.h>
 #include <ATen/ops/empty_strided_ops.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -110,7 +111,23 @@ void return_seed_to_host(const OperatorInfo& info, Stack& stack) {
   for (const char* name : {"philox_seed", "philox_offset"}) argument(name) = argument(name).toTensor().cpu();
 }
 
+// Inductor keeps the padding between a mask's rows only for CUDA tensors, and these kernels need it.
+void align_attention_mask(const OperatorInfo& info, Stack& stack) {
+  constexpr int64_t kAlignment = 8;
+  if (!info.name.starts_with("aten::_scaled_dot_product_efficient_attention")) return;
+  c10::IValue& argument = stack[info.schema.argumentIndexWithName("attn_bias").value()];
+  if (!argument.isTensor() || !argument.toTensor().defined()) return;
+  const Tensor mask = argument.toTensor();
+  const auto is_aligned = [](int64_t stride) { return stride % kAlignment == 0; };
+  if (mask.stride(-1) == 1 && std::ranges::all_of(mask.strides().slice(0, mask.dim() - 1), is_aligned))
+    return;
+  argument = at::constant_pad_nd(mask, {0, -mask.size(-1) & (kAlignment - 1)})
+                 .contiguous()
+                 .narrow(-1, 0, mask.size(-1));
+}
+
 void call_gpu_kernel(const OperatorInfo& info, Stack& stack, RandomDraw draw) {
+  align_attention_mask(info, stack);
   return_seed_to_host(info, stack);
   const auto turn = info.draws(stack) ? seed_default_generator(draw) : std::unique_lock<std::mutex>();
   // A structured kernel allocates past the dispatcher. Its composite twin does not.

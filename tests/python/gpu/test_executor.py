@@ -136,16 +136,6 @@ def test_the_vendors_attention_reaches_flash_attention(layout):
     assert_close([tensor.cpu().double() for tensor in actual], wanted, atol=0.08, rtol=0.05)
 
 
-def test_compiled_code_runs_and_says_that_it_is_not_fused():
-    def work(x):
-        return (x.sin() * 2).sum()
-
-    x = torch.randn(50, device="npu", requires_grad=True)
-    with pytest.warns(UserWarning, match="does not fuse"):
-        torch.compile(work)(x).backward()
-    assert_close(x.grad, 2 * x.detach().cos())
-
-
 def test_sharing_memory_says_why_it_cannot():
     with pytest.raises(RuntimeError, match=r"(?s)cannot be shared between processes.*ERR00007"):
         multiprocessing.reduction.ForkingPickler.dumps(torch.ones(3, device="npu"))

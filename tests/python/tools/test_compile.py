@@ -19,7 +19,7 @@ def with_gradients(function, rows):
     return result, torch.autograd.grad(result.sum(), inputs)
 
 
-@pytest.mark.host_only("on a GPU nothing is fused")
+@pytest.mark.host_only("gpu/test_compile.py has the same for Triton")
 def test_inductor_fuses_forward_and_backward_and_queues_its_kernels():
     compiled = torch.compile(block, dynamic=True, fullgraph=True)
     assert_close(with_gradients(compiled, 5), with_gradients(block, 5))

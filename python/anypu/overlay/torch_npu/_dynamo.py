@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch._dynamo.device_interface import DeviceInterface, register_interface_for_device
 
-from . import npu
+from anypu._native import C
+
+from . import _triton, npu
 
 _log = logging.getLogger("torch_npu.aclgraph")
 
@@ -48,6 +50,16 @@ class NpuInterface(DeviceInterface):
     @staticmethod
     def is_bf16_supported(including_emulation: bool = False) -> bool:
         return npu.is_bf16_supported()
+
+
+class _GpuInterface(NpuInterface):
+    """Inductor asks about the hardware that its kernels will run on."""
+
+    get_device_properties = staticmethod(_triton.properties)
+
+    @staticmethod
+    def get_compute_capability(device: torch.types.Device = None) -> Any:
+        return _triton.properties(device).capability
 
 
 def _replayed(module: torch.fx.GraphModule, _: object) -> Callable[..., Any]:
@@ -117,7 +129,7 @@ def _compile_for_torchair(module: torch.fx.GraphModule, inputs: list[Any], **_: 
 
 def register() -> None:
     for name in ("npu", *(f"npu:{index}" for index in range(32))):
-        register_interface_for_device(name, NpuInterface)
+        register_interface_for_device(name, _GpuInterface if C.npu.on_gpu() else NpuInterface)
     torch._dynamo.register_backend(_compile_for_torchair, "npu")
     torch._dynamo.register_backend(_compile_for_replay, "npugraphs")
     torch._dynamo.register_backend(_compile_for_replay, "npugraph_ex")

@@ -1,16 +1,21 @@
-"""Makes Inductor generate its C++ kernels for `npu`, and queues them on the current stream."""
+"""Makes Inductor generate kernels for `npu`, in C++ or on a GPU in Triton, and queues them on the stream."""
 
 import ctypes
 import functools
 from typing import Any
 
+import torch
 from torch._inductor.codecache import CppCodeCache
 from torch._inductor.codegen import common
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
+from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
+from torch._inductor.custom_graph_pass import CustomGraphModulePass
 
 from anypu._native import C
+
+from . import _triton
 
 _ENTRY = """
 #include <cstring>
@@ -36,7 +41,7 @@ class Kernel:
     @functools.cached_property
     def _compiled(self) -> Any:
         entry = ctypes.cast(self._library().anypu_entry, ctypes.c_void_p).value
-        return C.npu.CompiledKernel(self._name, entry, self._written)
+        return C.npu.CompiledKernel.for_host(self._name, entry, self._written)
 
     def __call__(self, *arguments: object) -> None:
         self._compiled(*arguments)
@@ -46,15 +51,25 @@ def kernel_maker(name: str, async_compile: Any) -> Any:
     return functools.partial(Kernel, name, submit=async_compile.submit)
 
 
+def triton_kernel_maker(async_compile: Any) -> Any:
+    return functools.partial(_triton.Kernel, submit=async_compile.submit)
+
+
 class _QueuesKernels(PythonWrapperCodegen):
     def define_kernel(self, kernel_name: str, kernel_body: str, *args: Any, **kwargs: Any) -> None:
-        maker = f"__import__('torch_npu._inductor')._inductor.kernel_maker({kernel_name!r}, async_compile)("
-        super().define_kernel(
-            kernel_name, kernel_body.replace("async_compile.cpp_pybinding(", maker, 1), *args, **kwargs
-        )
+        here = "__import__('torch_npu._inductor')._inductor"
+        for theirs, ours in [
+            ("async_compile.cpp_pybinding(", f"{here}.kernel_maker({kernel_name!r}, async_compile)("),
+            ("async_compile.triton(", f"{here}.triton_kernel_maker(async_compile)("),
+        ]:
+            kernel_body = kernel_body.replace(theirs, ours, 1)
+        super().define_kernel(kernel_name, kernel_body, *args, **kwargs)
 
-    def _generate_kernel_call_helper(self, kernel_name: str, call_args: Any, **_: Any) -> None:
-        self.writeline(self.wrap_kernel_call(kernel_name, call_args))
+    def _generate_kernel_call_helper(self, kernel_name: str, call_args: Any, **options: Any) -> None:
+        if options.get("triton", True):
+            super()._generate_kernel_call_helper(kernel_name, call_args, **options)
+        else:
+            self.writeline(self.wrap_kernel_call(kernel_name, call_args))
 
 
 class _SubgraphWrapper(_QueuesKernels, SubgraphPythonWrapperCodegen):
@@ -78,6 +93,26 @@ class _DeviceOperations(CpuDeviceOpOverrides):
         return f"torch.npu.device({device_idx})"
 
 
+class _TritonScheduling(TritonScheduling):
+    # Templates are chosen by timing them on CUDA tensors.
+    backend_features = TritonScheduling.backend_features - {common.BackendFeature.TRITON_TEMPLATES}
+
+
+class _NamesTheGpus(CustomGraphModulePass):
+    """Changes no graph. A device's pass is its one way into the key of Inductor's caches."""
+
+    def __call__(self, gm: torch.fx.GraphModule) -> None:
+        pass
+
+    def uuid(self) -> str:
+        return _triton.fingerprint()
+
+
 def register() -> None:
-    common.register_backend_for_device("npu", CppScheduling, _Wrapper)
+    if C.npu.on_gpu():
+        common.register_backend_for_device(
+            "npu", _TritonScheduling, _Wrapper, device_custom_pass=_NamesTheGpus()
+        )
+    else:
+        common.register_backend_for_device("npu", CppScheduling, _Wrapper)
     common.register_device_op_overrides("npu", _DeviceOperations())
