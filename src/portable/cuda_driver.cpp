@@ -28,10 +28,10 @@ int call_driver(void* library, const char* name, Arguments... arguments) {
 }  // namespace
 
 bool is_cuda_driver_started() {
-  thread_local bool started = false;
+  static const auto current_context =
+      reinterpret_cast<int (*)(void**)>(cuda_library() ? dlsym(cuda_library(), "cuCtxGetCurrent") : nullptr);
   void* context = nullptr;
-  if (!started) started = call_driver(cuda_library(), "cuCtxGetCurrent", &context) != kCudaNotInitialized;
-  return started;
+  return current_context == nullptr || current_context(&context) != kCudaNotInitialized;
 }
 
 std::optional<int> count_visible_devices(std::string_view list, int installed) {

@@ -25,6 +25,8 @@ struct Accelerator {
   int count = 0;
   const Vendor* vendor = nullptr;
   std::optional<std::string> visibility;
+  // A driver reads the variable when it starts, and never again.
+  bool has_started = false;
 };
 
 // PyTorch has one accelerator type at a time, and autograd works on no other. Counting is slow, so it
@@ -32,7 +34,7 @@ struct Accelerator {
 const Accelerator& accelerator() {
   thread_local Accelerator known;
   const c10::DeviceType type = at::getAccelerator(false).value_or(c10::kCPU);
-  if (type == c10::kCPU) return known;
+  if (type == c10::kCPU || (type == known.type && known.has_started)) return known;
   const Vendor* vendor = type == known.type ? known.vendor : &vendor_of(type);
   const char* shown = vendor->visibility ? std::getenv(vendor->visibility) : nullptr;
   const bool same_visibility = shown ? known.visibility == shown : !known.visibility;
@@ -42,6 +44,7 @@ const Accelerator& accelerator() {
     const auto visibility = shown ? std::optional<std::string>(shown) : std::nullopt;
     known = {type, device_module().count(type), vendor, visibility};
   }
+  known.has_started = type != c10::kPrivateUse1 && vendor->is_started != nullptr && vendor->is_started();
   return known;
 }
 
@@ -120,10 +123,10 @@ c10::Device device(OptionalDevice which) {
   if (type == c10::kCPU) return c10::kCPU;
   if (which) portable::check_index(type, which->index());
   if (which && which->has_index()) return *which;
-  // No other device can have become current before the driver has started.
   if (type != c10::kPrivateUse1) {
-    const auto is_started = portable::accelerator().vendor->is_started;
-    if (is_started && !is_started()) return {type, 0};
+    // No other device can have become current before the driver has started.
+    const portable::Accelerator& found = portable::accelerator();
+    if (found.count == 1 || (found.vendor->is_started != nullptr && !found.has_started)) return {type, 0};
   }
   return c10::impl::getDeviceGuardImpl(type)->getDevice();
 }
