@@ -4,7 +4,7 @@
 using I8 = int8_t __attribute__((vector_size(kWidth)));
 using U8 = uint8_t __attribute__((vector_size(kWidth)));
 using U16 = uint16_t __attribute__((vector_size(kWidth)));
-using I32 = int32_t __attribute__((vector_size(kWidth)));
+using I16 = int16_t __attribute__((vector_size(kWidth)));
 using U32 = uint32_t __attribute__((vector_size(kWidth)));
 
 template <typename Vector>
@@ -19,8 +19,9 @@ ANYPU_INLINE void store(void* to, Native vector) { std::memcpy(to, &vector, kWid
 // An index with its top bit set gives 0.
 ANYPU_INLINE I8 look_up(const uint8_t* sixteen, I8 index) { return I8(lookup(sixteen, Native(index))); }
 
-// Rounds two vectors of bfloat16 values, ties away.
-ANYPU_INLINE Native encode_bfloat16(U16 first, U16 second, bool saturate) {
+// Rounds two vectors of bfloat16 values. `down` is all ones where the hybrid rule truncates.
+template <bool kHybrid>
+ANYPU_INLINE Native encode_bfloat16(U16 first, U16 second, I8 down, bool saturate) {
   const U8 high = U8(narrow_words(Native(first >> 8), Native(second >> 8)));
   const I8 low = I8(narrow_words(Native(first & 0xff), Native(second & 0xff)));
   U8 biased = high + high - U8(low < 0);
@@ -29,8 +30,10 @@ ANYPU_INLINE Native encode_bfloat16(U16 first, U16 second, bool saturate) {
   biased = biased > 143 ? 143 : biased;
 
   const I8 source = I8(biased - 127);
-  const I8 half = source < -15 ? 64 : look_up(kHalfStep.data(), source < 0 ? -source : source);
-  const I8 fraction = I8(U8(low & 0x7f) + U8(half));
+  const I8 source_distance = source < 0 ? -source : source;
+  U8 added = U8(source < -15 ? 64 : look_up(kHalfStep.data(), source_distance));
+  if constexpr (kHybrid) added = source_distance > 3 ? (added + added) & ~U8(down) : added;
+  const I8 fraction = I8(U8(low & 0x7f) + added);
   const I8 carry = fraction < 0;
   const I8 exponent = source - carry;
   const I8 distance = exponent < 0 ? -exponent : exponent;
@@ -41,45 +44,45 @@ ANYPU_INLINE Native encode_bfloat16(U16 first, U16 second, bool saturate) {
   const I8 overflow = saturate ? I8{} + int8_t{kLargestCode} : I8{} + int8_t{kInfinityCode};
   code = ((exponent > 15) | (code == static_cast<int8_t>(kInfinityCode))) != 0 ? overflow : code;
   code = exponent < -15 ? (exponent < -22 ? 1 : exponent + 23) : code;
-  code = (code | I8(high & 0x80)) & (source > -24);
+  code = (code | I8(high & 0x80)) & (source + down > -24);
   return Native(nan != 0 ? (saturate ? I8{} : I8{} + INT8_MIN) : code);
 }
 
-// Rounds float32 values where the hybrid rule differs from ties away, to values that need no more rounding.
-template <int kComparedBits>
-ANYPU_INLINE U32 round_hybrid(U32 bits, U32 threshold) {
-  const I32 exponent = I32(bits >> 23 & 0xff) - 127;
-  const I32 distance = exponent < 0 ? -exponent : exponent;
-  const I32 below_least = exponent == -23;
-  const U32 dropped = U32(21 - (distance > 7) - (exponent < -15));
-  const U32 significand = (bits & 0x7fffff) | 0x800000;
-  const U32 compared = significand << (32 - dropped + U32(below_least)) >> (32 - kComparedBits);
-  const I32 down = I32(compared) < I32(threshold);
-  const U32 rounded = ((bits >> dropped) + 1 + U32(down)) << dropped & ~U32(below_least & down);
-  return ((distance > 3) & (exponent > -24) & (exponent < 16)) != 0 ? rounded : bits;
+// Half of a block.
+struct Words {
+  U16 bfloat16;
+  // For the hybrid rule: the mantissa's first 16 bits, and what the bits that are dropped must reach.
+  U16 mantissa;
+  U16 threshold;
+};
+
+ANYPU_INLINE U16 low_words(U32 first, U32 second) {
+  return U16(narrow_dwords(Native(first & 0xffff), Native(second & 0xffff)));
 }
 
-// A quarter of a block, as bfloat16 values in 32-bit lanes.
-template <Format kSource, bool kHybrid>
-ANYPU_INLINE Native load_quarter(const char* from) {
-  U32 bits;
-  if constexpr (kSource == Format::kFloat32) {
-    bits = load<U32>(from);
-    if constexpr (kHybrid) bits = round_hybrid<14>(bits, bits & 0x3fff);
-  } else {
-    const U32 source = U32(load_words(from));
-    bits = kSource == Format::kFloat16 ? U32(load_float16(from)) : source << 16;
-    if constexpr (kHybrid) bits = round_hybrid<2>(bits, (source & 1) * 2 + 1);
-  }
-  // The lower half leaves a trace in the last bit, or some NaNs would turn into infinity.
-  return Native((bits | ((bits & 0xffff) + 0xffff)) >> 16);
+// The lower half leaves a trace in the last bit, or some NaNs would turn into infinity.
+ANYPU_INLINE Native as_bfloat16(U32 bits) { return Native((bits | ((bits & 0xffff) + 0xffff)) >> 16); }
+
+template <Format kSource>
+ANYPU_INLINE Words load_half(const char* from) {
+  const U16 raw = load<U16>(from);
+  const U16 by_last_bit = raw << 15 | 0x4000;
+  if constexpr (kSource == Format::kBFloat16) return {raw, raw << 9, by_last_bit};
+  const bool widens = kSource == Format::kFloat16;
+  const U32 first = widens ? U32(load_float16(from)) : load<U32>(from);
+  const U32 second = widens ? U32(load_float16(from + kWidth / 2)) : load<U32>(from + kWidth);
+  return {U16(narrow_dwords(as_bfloat16(first), as_bfloat16(second))), low_words(first >> 7, second >> 7),
+          widens ? by_last_bit : low_words(first, second) << 2};
 }
 
-template <Format kSource, bool kHybrid>
-ANYPU_INLINE U16 load_half(const char* from) {
-  if constexpr (kSource == Format::kBFloat16 && !kHybrid) return load<U16>(from);
-  return U16(narrow_dwords(load_quarter<kSource, kHybrid>(from),
-                           load_quarter<kSource, kHybrid>(from + kWidth / 4 * size_of(kSource))));
+// 255 where the hybrid rule truncates. The format keeps two, one or none of the mantissa's bits, and for
+// exponent -23 not even the leading one.
+ANYPU_INLINE Native rounds_down(const Words& words) {
+  const I16 exponent = I16(words.bfloat16 >> 7 & 0xff) - 127;
+  U16 dropped = exponent < -22 ? words.mantissa >> 1 | 0x8000 : words.mantissa;
+  dropped = exponent >= -15 ? dropped + dropped : dropped;
+  dropped = U16(exponent + 7) <= 14 ? dropped + dropped : dropped;
+  return Native(dropped < words.threshold ? U16{} + 255 : U16{});
 }
 
 template <Format kSource, bool kHybrid>
@@ -87,9 +90,10 @@ ANYPU_TARGET size_t encode_blocks(const char* values, uint8_t* codes, size_t cou
   size_t done = 0;
   for (; done + kWidth <= count; done += kWidth) {
     const char* from = values + done * size_of(kSource);
-    store(codes + done,
-          encode_bfloat16(load_half<kSource, kHybrid>(from),
-                          load_half<kSource, kHybrid>(from + kWidth / 2 * size_of(kSource)), saturate));
+    const Words first = load_half<kSource>(from);
+    const Words second = load_half<kSource>(from + kWidth / 2 * size_of(kSource));
+    const I8 down = kHybrid ? I8(narrow_words(rounds_down(first), rounds_down(second))) : I8{};
+    store(codes + done, encode_bfloat16<kHybrid>(first.bfloat16, second.bfloat16, down, saturate));
   }
   return done;
 }

@@ -34,7 +34,6 @@ using Native = __m256i;
 constexpr size_t kWidth = 32;
 
 ANYPU_INLINE __m128i load_128(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
-ANYPU_INLINE Native load_words(const void* from) { return _mm256_cvtepu16_epi32(load_128(from)); }
 ANYPU_INLINE Native load_float16(const void* from) { return Native(_mm256_cvtph_ps(load_128(from))); }
 ANYPU_INLINE Native lookup(const uint8_t* sixteen, Native index) {
   return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(sixteen)), index);
@@ -65,9 +64,6 @@ constexpr size_t kWidth = 64;
 
 ANYPU_INLINE __m256i load_256(const void* from) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(from));
-}
-ANYPU_INLINE Native load_words(const void* from) {
-  return _mm512_maskz_cvtepu16_epi32(0xffff, load_256(from));
 }
 ANYPU_INLINE Native load_float16(const void* from) {
   return Native(_mm512_maskz_cvtph_ps(0xffff, load_256(from)));
