@@ -128,7 +128,7 @@ auto flash(const Tensor& q, const Tensor& k, const Tensor& v, double dropout, bo
   TORCH_CHECK(!causal || q.size(2) == k.size(2), "the real kernel would align this mask at the bottom right");
   auto results = cudnn(q, k, v, std::nullopt, true, dropout, causal, debug, scale);
   std::get<1>(results) = std::get<1>(results).squeeze(3);
-  std::get<6>(results) = at::stack({new_seed(), new_seed() + 1}).view(at::kUInt64);
+  std::get<6>(results) = at::stack({new_seed().bitwise_xor(7), new_seed().fill_(7)}).view(at::kUInt64);
   std::get<8>(results) = q.new_empty(0);
   return results;
 }
@@ -139,11 +139,11 @@ auto flash_backward(const Tensor& grad, const Tensor& q, const Tensor& k, const 
                     const Tensor& seed, const Tensor& offset, Scale scale) {
   TORCH_CHECK(q.size(3) % 8 == 0 && grad.size(3) % 8 == 0 && grad.dtype() == q.dtype(),
               "head_size must be a multiple of 8, and the dtypes the same");
+  TORCH_CHECK(seed.scalar_type() == at::kUInt64 && seed.numel() == 2, "this is not the forward call's state");
+  // Only both words give the seed.
   const Tensor words = seed.view(at::kLong);
-  TORCH_CHECK(seed.scalar_type() == at::kUInt64 && (dropout == 0 || words[1].equal(words[0] + 1)),
-              "this is not the forward call's state");
-  return cudnn_backward(grad, q, k, v, output, logsumexp.unsqueeze(3), words, offset, Tensor(), starts,
-                        key_starts, queries, keys, dropout, causal, scale);
+  return cudnn_backward(grad, q, k, v, output, logsumexp.unsqueeze(3), words[0].bitwise_xor(words[1]), offset,
+                        Tensor(), starts, key_starts, queries, keys, dropout, causal, scale);
 }
 
 auto efficient(const Tensor& q, const Tensor& k, const Tensor& v, Bias bias, bool wants_logsumexp,

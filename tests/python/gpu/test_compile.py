@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
+from anypu._native import C
 from support import ON_REAL_GPU, blocked_stream, run_on
 from tools.test_compile import block, with_gradients
 
@@ -27,6 +28,12 @@ def test_without_triton_it_runs_and_says_that_it_does_not_fuse():
         torch.testing.assert_close(x.grad, 2 * x.detach().cos())
     """
     assert "does not fuse" in run_on(code).stderr
+
+
+def test_a_gpus_kernel_refuses_host_memory():
+    kernel = C.npu.CompiledKernel.for_gpu("kernel", b"\x7fELF\0\xff", 32, 0, [False] * 3 + [True, False])
+    with pytest.raises(RuntimeError, match="compiled for a GPU"):
+        kernel(1, 1, 1, torch.ones(3, device="npu"), torch.ones(3))
 
 
 ATTENTION = [

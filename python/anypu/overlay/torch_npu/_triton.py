@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import importlib.util
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -51,7 +50,7 @@ def target(capability: int) -> Any:
 
 def fingerprint() -> str:
     """Tells the code for these GPUs from that for others, or for the CPU, in Inductor's caches."""
-    return hashlib.sha256(repr([*map(properties, range(npu.device_count()))]).encode()).hexdigest()
+    return repr([C.npu.gpu_traits(index) for index in range(npu.device_count())])
 
 
 def _as_float32_bits(value: float) -> int:
