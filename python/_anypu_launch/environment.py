@@ -9,6 +9,7 @@ import _anypu_launch._options as _options
 
 PACKAGE = Path(__file__).resolve().parent.parent / "anypu"
 OVERLAY = PACKAGE / "overlay"
+TOOLKIT = PACKAGE / "_toolkit"
 
 
 def switch_on_variables(options: Mapping[str, str], prefix: str = "") -> dict[str, str]:
@@ -21,9 +22,9 @@ def switch_on_variables(options: Mapping[str, str], prefix: str = "") -> dict[st
     if report := variables.get("ANYPU_REPORT", os.environ.get("ANYPU_REPORT", "").strip()):
         variables["ANYPU_REPORT"] = os.path.abspath(report)
     variables["PYTHONPATH"] = _with_first("PYTHONPATH", OVERLAY)
-    variables["PATH"] = _with_first("PATH", OVERLAY / "bin")
+    variables["PATH"] = _with_first("PATH", TOOLKIT / "bin")
     variables["_ANYPU_PYTHON"] = sys.executable
-    variables["ASCEND_HOME_PATH"] = os.environ.get("ASCEND_HOME_PATH") or str(OVERLAY / "toolkit")
+    variables["ASCEND_HOME_PATH"] = os.environ.get("ASCEND_HOME_PATH") or str(TOOLKIT)
     if not settings.on_gpu:
         variables["CUDA_VISIBLE_DEVICES"] = ""
     return variables

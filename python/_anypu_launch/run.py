@@ -7,7 +7,7 @@ import socket
 import sys
 from pathlib import Path
 
-from .environment import OVERLAY
+from .environment import TOOLKIT
 
 
 def resolve(command: list[str], ranks: int | None) -> list[str]:
@@ -41,7 +41,7 @@ def threads_per_rank(ranks: int) -> int:
 
 def _find_program(name: str) -> str | None:
     # `.venv/bin/anypu run pytest` means that environment's pytest, even when it is not activated.
-    folders = [str(OVERLAY / "bin"), str(Path(sys.executable).parent), *os.get_exec_path()]
+    folders = [str(TOOLKIT / "bin"), str(Path(sys.executable).parent), *os.get_exec_path()]
     return shutil.which(name, path=os.pathsep.join(folders))
 
 

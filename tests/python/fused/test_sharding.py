@@ -8,9 +8,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from anypu._integration.dtensor import _RULES
 from fused.checking import on_npu
 from fused.samples import SAMPLES, overload
-from torch_npu._sharding import _RULES
 
 RULE_OF = {name: rule for rule, names in _RULES.items() for name in names}
 RULED = [sample for sample in SAMPLES if sample[0] in RULE_OF]

@@ -12,7 +12,9 @@ from anypu._native import C as _native  # noqa: E402
 
 _native.npu.enable({})
 
-from . import _C, _operators, _startup, contrib, distributed, npu, optim, profiler, utils, version  # noqa: E402
+from anypu._integration import startup as _startup  # noqa: E402
+
+from . import _C, _operators, contrib, distributed, npu, optim, profiler, utils, version  # noqa: E402
 from ._dtypes import *  # noqa: E402, F403
 from ._numerics import HiFloat8Tensor, matmul_checksum  # noqa: E402
 from ._numerics import monitor_if_asked as _monitor_if_asked  # noqa: E402

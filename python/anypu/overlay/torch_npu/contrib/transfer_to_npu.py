@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anypu.npu._hooks import when_imported
+from anypu._integration.hooks import when_imported
 
 from .. import npu
 from .._C._distributed_c10d import ProcessGroupHCCL

@@ -5,8 +5,8 @@ from typing import Any
 import torch.distributed as dist
 
 from anypu import _backends
+from anypu._integration.hooks import when_imported
 from anypu._native import C
-from anypu.npu._hooks import when_imported
 
 from .distributed_c10d import (
     _make_hccl_premul_sum,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ._hooks import when_imported
+from .hooks import when_imported
 
 
 class Patch(NamedTuple):

@@ -6,7 +6,7 @@ import warnings
 from types import ModuleType
 from typing import Any
 
-from ._patches import Patch
+from .patches import Patch
 
 
 def _hide_cuda(cuda: ModuleType) -> None:
@@ -22,7 +22,7 @@ def _drop_python_kernels(native: ModuleType) -> None:
 
 
 def _triton() -> ModuleType:
-    return importlib.import_module("torch_npu._triton")
+    return importlib.import_module("anypu._integration.triton")
 
 
 def _count_npu_as_a_gpu(utils: ModuleType) -> None:

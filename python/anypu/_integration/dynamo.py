@@ -8,8 +8,9 @@ import torch
 from torch._dynamo.device_interface import DeviceInterface, register_interface_for_device
 
 from anypu._native import C
+from torch_npu import npu
 
-from . import _triton, npu
+from . import triton as _triton
 
 _log = logging.getLogger("torch_npu.aclgraph")
 

@@ -9,14 +9,14 @@ from types import ModuleType
 import torch
 
 from anypu._native import C
-from anypu.npu._gpu_patches import GPU_PATCHES
-from anypu.npu._hooks import when_imported
-from anypu.npu._patches import PATCHES, apply_patches
+from torch_npu import _logging, version
+from torch_npu.npu._format import Format
+from torch_npu.profiler import _step_times
+from torch_npu.utils.storage import _rebuild_npu_tensor
 
-from . import _logging, version
-from .npu._format import Format
-from .profiler import _step_times
-from .utils.storage import _rebuild_npu_tensor
+from .gpu_patches import GPU_PATCHES
+from .hooks import when_imported
+from .patches import PATCHES, apply_patches
 
 
 def register(device_module: ModuleType) -> None:
@@ -29,12 +29,12 @@ def register(device_module: ModuleType) -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.version.cann = version.cann  # type: ignore[attr-defined]
     torch.serialization.add_safe_globals([_rebuild_npu_tensor, Format])
-    when_imported("torch._dynamo", lambda _: importlib.import_module("torch_npu._dynamo").register())
+    when_imported("torch._dynamo", lambda _: importlib.import_module("anypu._integration.dynamo").register())
     when_imported(
-        "torch._inductor.graph", lambda _: importlib.import_module("torch_npu._inductor").register()
+        "torch._inductor.graph", lambda _: importlib.import_module("anypu._integration.inductor").register()
     )
     apply_patches(PATCHES + GPU_PATCHES if C.npu.on_gpu() else PATCHES)
-    when_imported("torch.distributed.tensor", lambda _: importlib.import_module("torch_npu._sharding"))
+    when_imported("torch.distributed.tensor", lambda _: importlib.import_module("anypu._integration.dtensor"))
     _logging.configure()
     _step_times.start_if_asked()
     atexit.register(_prepare_exit)

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anypu._native import C
-
-from . import npu
+from torch_npu import npu
 
 _WARP = 32
 # Triton gives every kernel two more arguments, for scratch memory that Inductor's kernels do not use.

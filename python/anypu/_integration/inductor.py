@@ -1,0 +1,114 @@
+"""Makes Inductor generate kernels for `npu`, in C++ or on a GPU in Triton, and queues them on the stream."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+from torch._inductor.codecache import CppCodeCache
+from torch._inductor.codegen import common
+from torch._inductor.codegen.cpp import CppScheduling
+from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
+from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
+from torch._inductor.custom_graph_pass import CustomGraphModulePass
+
+from anypu._native import C
+
+from . import triton as _triton
+
+_ENTRY = """
+#include <cstring>
+template <typename T>
+static T from_word(uint64_t word) {{ T value; std::memcpy(&value, &word, 8); return value; }}
+extern "C" void anypu_entry(const uint64_t* words) {{ kernel({arguments}); }}
+"""
+
+
+class Kernel:
+    """One generated function. Inductor's own binding would run it on the caller, ahead of the stream."""
+
+    def __init__(self, name: str, argument_types: list[str], source: str, submit: Any) -> None:
+        plain = [kind.removeprefix("const ") for kind in argument_types]
+        words = [
+            kind if "*" in kind else "double" if kind in ("float", "double") else "int64_t" for kind in plain
+        ]
+        arguments = ", ".join(f"from_word<{kind}>(words[{index}])" for index, kind in enumerate(words))
+        self._name = name
+        self._written = ["*" in kind and not kind.startswith("const") for kind in argument_types]
+        self._library = CppCodeCache.load_async(source + _ENTRY.format(arguments=arguments), submit_fn=submit)
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        entry = ctypes.cast(self._library().anypu_entry, ctypes.c_void_p).value
+        return C.npu.CompiledKernel.for_host(self._name, entry, self._written)
+
+    def __call__(self, *arguments: object) -> None:
+        self._compiled(*arguments)
+
+
+def kernel_maker(name: str, async_compile: Any) -> Any:
+    return functools.partial(Kernel, name, submit=async_compile.submit)
+
+
+def triton_kernel_maker(async_compile: Any) -> Any:
+    return functools.partial(_triton.Kernel, submit=async_compile.submit)
+
+
+class _QueuesKernels(PythonWrapperCodegen):
+    def define_kernel(self, kernel_name: str, kernel_body: str, *args: Any, **kwargs: Any) -> None:
+        here = "__import__('anypu._integration.inductor')._integration.inductor"
+        for theirs, ours in [
+            ("async_compile.cpp_pybinding(", f"{here}.kernel_maker({kernel_name!r}, async_compile)("),
+            ("async_compile.triton(", f"{here}.triton_kernel_maker(async_compile)("),
+        ]:
+            kernel_body = kernel_body.replace(theirs, ours, 1)
+        super().define_kernel(kernel_name, kernel_body, *args, **kwargs)
+
+    def _generate_kernel_call_helper(self, kernel_name: str, call_args: Any, **options: Any) -> None:
+        if options.get("triton", True):
+            super()._generate_kernel_call_helper(kernel_name, call_args, **options)
+        else:
+            self.writeline(self.wrap_kernel_call(kernel_name, call_args))
+
+
+class _SubgraphWrapper(_QueuesKernels, SubgraphPythonWrapperCodegen):
+    pass
+
+
+class _Wrapper(_QueuesKernels):
+    @staticmethod
+    def create(is_subgraph: bool, *subgraph: Any, **options: Any) -> PythonWrapperCodegen:
+        return _SubgraphWrapper(*subgraph, **options) if is_subgraph else _Wrapper()
+
+
+class _DeviceOperations(CpuDeviceOpOverrides):
+    def set_device(self, device_idx: int) -> str:
+        return f"torch.npu.set_device({device_idx})"
+
+    def synchronize(self) -> str:
+        return "torch.npu.synchronize()"
+
+    def device_guard(self, device_idx: int) -> str:
+        return f"torch.npu.device({device_idx})"
+
+
+class _TritonScheduling(TritonScheduling):
+    # Templates are chosen by timing them on CUDA tensors.
+    backend_features = TritonScheduling.backend_features - {common.BackendFeature.TRITON_TEMPLATES}
+
+
+class _NamesTheTarget(CustomGraphModulePass):
+    """Changes no graph. A device's pass is its one way into the key of Inductor's caches."""
+
+    def __call__(self, gm: torch.fx.GraphModule) -> None:
+        pass
+
+    def uuid(self) -> str:
+        return f"{__name__} {_triton.fingerprint() if C.npu.on_gpu() else None}"
+
+
+def register() -> None:
+    scheduling = _TritonScheduling if C.npu.on_gpu() else CppScheduling
+    common.register_backend_for_device("npu", scheduling, _Wrapper, device_custom_pass=_NamesTheTarget())
+    common.register_device_op_overrides("npu", _DeviceOperations())
