@@ -82,10 +82,11 @@ void bind_npu_test_aids(py::module_& module) {
   });
   module.def("dispatch_counters", [] {
     const npu::DispatchCounters& counters = npu::dispatch_counters();
-    return std::map<std::string, int64_t>{
-        {"plans_from_shapes", counters.plans_from_shapes}, {"plans_from_runs", counters.plans_from_runs},
-        {"plans_from_trials", counters.plans_from_trials}, {"copied_outputs", counters.copied_outputs},
-        {"matched_products", counters.matched_products},   {"cached_plans", counters.cached_plans}};
+    return std::map<std::string, int64_t>{{"plans_from_shapes", counters.plans_from_shapes},
+                                          {"plans_from_runs", counters.plans_from_runs},
+                                          {"plans_from_trials", counters.plans_from_trials},
+                                          {"copied_outputs", counters.copied_outputs},
+                                          {"cached_plans", counters.cached_plans}};
   });
 }
 

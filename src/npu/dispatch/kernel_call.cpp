@@ -215,7 +215,6 @@ void KernelCall::call_kernel(const c10::OperatorHandle& op, torch::jit::Stack& s
   if (!device_.is_cpu()) return gpu::call_kernel(info, stack, draw_);
   if (info.generator_argument >= 0) stack[info.generator_argument] = host_generator_for(draw_);
   follow_thread_count(threads_);
-  if (info.is_matrix_product && op != info.op && plan_->product.try_compute(op, stack)) return;
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
 }
 

@@ -90,7 +90,6 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
   const std::string& base = schema.name();
   built_in = base.starts_with("aten::") || base.starts_with("anypu::");
   is_foreach = base.starts_with("aten::_foreach_");
-  is_matrix_product = name == "aten::mm" || name == "aten::addmm";
   ignores_scalar_values = is_foreach || base.starts_with("aten::_fused_") || kTakeStepSizes.contains(base);
   waits = built_in ? decide_waiting(op) : Waits::kAlways;
   const bool is_structured =

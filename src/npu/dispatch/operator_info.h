@@ -41,7 +41,6 @@ struct OperatorInfo {
   // PyTorch's and ours. Other kernels may have side effects or need Python, so they never leave the caller.
   bool built_in = false;
   bool is_foreach = false;
-  bool is_matrix_product = false;
   // Its numbers are step sizes and the like, which change at every step and never a shape.
   bool ignores_scalar_values = false;
   // A structured operator has a composite twin, which allocates the results and calls the `out=` form.

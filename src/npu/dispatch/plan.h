@@ -7,7 +7,6 @@
 
 #include "npu/alias.h"
 #include "npu/dispatch/invocation.h"
-#include "npu/dispatch/matching_product.h"
 
 namespace anypu::npu {
 
@@ -65,7 +64,6 @@ struct Plan {
   // none.
   mutable std::atomic<KernelResults*> spare{nullptr};
   mutable std::atomic<bool> has_run{false};
-  mutable MatchingProduct product;
 };
 
 // The cache is bounded: when it is full, plans not used since it was last full go. Thread-safe.
@@ -79,7 +77,6 @@ struct DispatchCounters {
   std::atomic<int64_t> plans_from_trials{0};
   // Outputs of a planned launch that the kernel did not write in place.
   std::atomic<int64_t> copied_outputs{0};
-  std::atomic<int64_t> matched_products{0};
   std::atomic<int64_t> cached_plans{0};
 };
 DispatchCounters& dispatch_counters();
