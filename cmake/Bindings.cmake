@@ -10,6 +10,12 @@ target_include_directories(anypu_pybind11 SYSTEM INTERFACE "${pybind11_include}"
 # Bindings are not hot, and optimizing them takes most of their compile time.
 target_compile_options(anypu_pybind11 INTERFACE -fvisibility=hidden -O1)
 
+Python_add_library(_options MODULE WITH_SOABI runtime/settings/settings.cpp chip/chip.cpp base/text.cpp
+                   runtime/memory/allocator_options.cpp)
+anypu_add_sources(_options bindings/options)
+target_link_libraries(_options PRIVATE anypu_pybind11)
+install(TARGETS _options DESTINATION _anypu_launch)
+
 find_library(torch_python torch_python REQUIRED NO_DEFAULT_PATH NO_CACHE
              PATHS "${ANYPU_TORCH_DIR}/lib" "${ANYPU_TORCH_LIB_DIR}")
 Python_add_library(_C MODULE WITH_SOABI)
@@ -19,9 +25,3 @@ target_link_libraries(_C PRIVATE anypu anypu_pybind11 "${torch_python}")
 anypu_precompile(_C <torch/csrc/utils/pybind.h> <torch/csrc/Exceptions.h>)
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _C DESTINATION anypu)
-
-Python_add_library(_options MODULE WITH_SOABI runtime/settings.cpp runtime/chip.cpp runtime/text.cpp
-                   runtime/allocator_options.cpp)
-anypu_add_sources(_options launcher)
-target_link_libraries(_options PRIVATE anypu_pybind11)
-install(TARGETS _options DESTINATION _anypu_launch)

@@ -1,8 +1,11 @@
 # Adds every .cpp file under the given folders to a target. In a unity build each folder is one
-# translation unit, so PyTorch's headers are read once a folder.
+# translation unit, so PyTorch's headers are read once a folder. A file goes to the first target that asks.
 function(anypu_add_sources target)
   foreach(folder IN LISTS ARGN)
     file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${folder}/*.cpp")
+    get_property(taken GLOBAL PROPERTY ANYPU_TAKEN_SOURCES)
+    list(REMOVE_ITEM sources ${taken})
+    set_property(GLOBAL APPEND PROPERTY ANYPU_TAKEN_SOURCES ${sources})
     foreach(source IN LISTS sources)
       cmake_path(GET source PARENT_PATH parent)
       cmake_path(RELATIVE_PATH parent BASE_DIRECTORY "${PROJECT_SOURCE_DIR}")

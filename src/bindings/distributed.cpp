@@ -56,9 +56,8 @@ void bind_hccl_backend(py::module_& module) {
       .def(
           "get_hccl_comm",
           [](HcclBackend& /*self*/, int /*rank*/) {
-            throw std::runtime_error(
-                "A virtual device has no handle for the vendor's library" +
-                error_line(runtime::ErrorModule::kDist, runtime::ErrorCode::kNotSupported));
+            throw std::runtime_error("A virtual device has no handle for the vendor's library" +
+                                     error_line(ErrorModule::kDist, ErrorCode::kNotSupported));
           },
           py::arg("rank"))
       .def(

@@ -2,18 +2,18 @@
 #include <torch/csrc/Stream.h>
 
 #include "anypu/npu.h"
+#include "base/error.h"
 #include "bindings/submodule.h"
-#include "npu/autograd_threads.h"
-#include "npu/checks/documented_limits.h"
-#include "npu/device.h"
-#include "npu/dispatch/plan.h"
-#include "npu/enable.h"
-#include "npu/generator.h"
-#include "npu/gpu/gpus.h"
-#include "npu/hf32.h"
-#include "npu/hold.h"
-#include "runtime/error.h"
-#include "runtime/host_queue.h"
+#include "enable/enable.h"
+#include "npu/device/autograd_threads.h"
+#include "npu/device/hf32.h"
+#include "npu/executors/cuda/gpus.h"
+#include "npu/handles.h"
+#include "npu/kernels/generator.h"
+#include "npu/launch/hold.h"
+#include "npu/planner/plan.h"
+#include "npu/rules/documented_limits.h"
+#include "runtime/streams/host_queue.h"
 
 namespace anypu::bindings {
 namespace {
@@ -32,11 +32,9 @@ void bind_npu_lifetime(py::module_& module) {
   module.def("settle_autograd_threads", &npu::settle_autograd_threads,
              py::call_guard<py::gil_scoped_release>());
   module.def("error_line", [](int part, int code) {
-    return runtime::error_line(static_cast<runtime::ErrorModule>(part),
-                               static_cast<runtime::ErrorCode>(code));
+    return error_line(static_cast<ErrorModule>(part), static_cast<ErrorCode>(code));
   });
-  module.def("error_label",
-             [](int code) { return runtime::error_label(static_cast<runtime::ErrorCode>(code)); });
+  module.def("error_label", [](int code) { return error_label(static_cast<ErrorCode>(code)); });
 }
 
 void bind_npu_devices(py::module_& module) {

@@ -1,8 +1,8 @@
 #include <torch/csrc/Stream.h>
 
 #include "bindings/submodule.h"
-#include "npu/allocator.h"
-#include "npu/device.h"
+#include "npu/device/allocator.h"
+#include "npu/handles.h"
 
 namespace anypu::bindings {
 namespace {

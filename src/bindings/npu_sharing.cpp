@@ -1,7 +1,7 @@
 #include "bindings/submodule.h"
-#include "npu/device.h"
-#include "npu/sharing/shared_event.h"
-#include "npu/sharing/shared_storage.h"
+#include "npu/handles.h"
+#include "npu/ipc/shared_event.h"
+#include "npu/ipc/shared_storage.h"
 
 namespace anypu::bindings {
 namespace {

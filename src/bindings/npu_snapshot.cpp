@@ -1,9 +1,9 @@
 // Memory snapshots, as the dictionaries that PyTorch's viewer reads.
 
 #include "bindings/submodule.h"
-#include "compat/python_traceback.h"
-#include "npu/allocator.h"
-#include "npu/device.h"
+#include "npu/device/allocator.h"
+#include "npu/handles.h"
+#include "torch_compat/python_traceback.h"
 
 namespace anypu::bindings {
 namespace {

@@ -1,12 +1,12 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/submodule.h"
-#include "npu/checks/findings.h"
-#include "npu/gpu/driver.h"
-#include "npu/tools/compiled_kernel.h"
-#include "npu/tools/formats.h"
-#include "npu/tools/graph.h"
-#include "npu/tools/profiler.h"
+#include "cuda_driver/driver.h"
+#include "npu/compiled/compiled_kernel.h"
+#include "npu/device/formats.h"
+#include "npu/findings/findings.h"
+#include "npu/graph/graph.h"
+#include "npu/profiler/profiler.h"
 
 namespace anypu::bindings {
 namespace {
@@ -45,8 +45,8 @@ const Submodule kNpuTools("npu", [](py::module_& module) {
       .def("__call__", call_compiled);
   module.def("gpu_traits", [](int device) -> std::optional<std::array<int, 5>> {
     runtime::Runtime::get();
-    if (npu::gpu::find_cuda_function("cuLaunchKernel") == nullptr) return std::nullopt;
-    const auto gpu = npu::gpu::GpuTraits::of(npu::kernel_device(device));
+    if (cuda_driver::find_cuda_function("cuLaunchKernel") == nullptr) return std::nullopt;
+    const auto gpu = cuda_driver::GpuTraits::of(npu::kernel_device(device));
     return std::array{gpu.major, gpu.minor, gpu.processors, gpu.registers_per_processor,
                       gpu.threads_per_processor};
   });

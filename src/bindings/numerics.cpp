@@ -1,24 +1,24 @@
 #include "anypu/check_matmul.h"
+#include "base/instruction_set.h"
 #include "bindings/submodule.h"
-#include "npu/checks/faults.h"
-#include "numerics/detector.h"
-#include "numerics/instruction_set.h"
-#include "tensor_numerics/vendor_checksum.h"
+#include "corruption/core/detector.h"
+#include "corruption/vendor_checksum.h"
+#include "npu/faults/faults.h"
 
 namespace anypu::bindings {
 namespace {
 
 // Enumerations cross as their positions, and anomalies as tuples, which the Python side names.
-py::tuple anomaly_tuple(const numerics::Anomaly& a) {
+py::tuple anomaly_tuple(const corruption::Anomaly& a) {
   return py::make_tuple(a.source, a.seconds, a.value, a.previous, a.mean, a.seen, a.learned);
 }
 
-py::object observe_gradient(numerics::Detector& detector, const std::string& source, double value,
+py::object observe_gradient(corruption::Detector& detector, const std::string& source, double value,
                             double seconds) {
-  const numerics::Observation observation = detector.observe(source, value, seconds);
+  const corruption::Observation observation = detector.observe(source, value, seconds);
   if (!observation.counted) return py::none();
   py::list alarm;
-  for (const numerics::Anomaly& anomaly : observation.alarm) alarm.append(anomaly_tuple(anomaly));
+  for (const corruption::Anomaly& anomaly : observation.alarm) alarm.append(anomaly_tuple(anomaly));
   return py::make_tuple(anomaly_tuple(*observation.counted), alarm);
 }
 
@@ -33,19 +33,17 @@ py::tuple check_matmul_released(const at::Tensor& a, const at::Tensor& b, const 
 }
 
 const Submodule kNumerics("numerics", [](py::module_& module) {
-  using numerics::Detector;
-  using numerics::DetectorSettings;
-  module.def("widest_instruction_set",
-             [] { return static_cast<int>(numerics::available_instruction_sets().back()); });
-  module.def("use_instruction_set",
-             [](int set) { numerics::use_instruction_set(numerics::InstructionSet(set)); });
+  using corruption::Detector;
+  using corruption::DetectorSettings;
+  module.def("widest_instruction_set", [] { return static_cast<int>(available_instruction_sets().back()); });
+  module.def("use_instruction_set", [](int set) { use_instruction_set(InstructionSet(set)); });
   module.def("check_matmul", torch::wrap_pybind_function(check_matmul_released));
-  module.def("matmul_checksum", torch::wrap_pybind_function_no_gil(tensor_numerics::matmul_checksum));
+  module.def("matmul_checksum", torch::wrap_pybind_function_no_gil(corruption::matmul_checksum));
 
   py::class_<DetectorSettings>(module, "DetectorSettings")
       .def(py::init())
       .def("read", [](DetectorSettings& settings,
-                      const std::string& text) { return numerics::read_detector_settings(text, settings); })
+                      const std::string& text) { return corruption::read_detector_settings(text, settings); })
       .def_readonly("enable", &DetectorSettings::enable)
       .def_readonly("grad_sample_interval", &DetectorSettings::grad_sample_interval);
   py::class_<Detector>(module, "Detector")

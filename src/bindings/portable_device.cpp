@@ -7,8 +7,8 @@
 #include "anypu/random.h"
 #include "anypu/stream.h"
 #include "bindings/submodule.h"
-#include "portable/detection.h"
-#include "portable/device_module.h"
+#include "portable/device/detection.h"
+#include "portable/device/device_module.h"
 
 namespace anypu::bindings {
 namespace {

@@ -3,11 +3,11 @@
 #include <pybind11/stl.h>
 
 #include "bindings/submodule.h"
-#include "portable/collectives.h"
-#include "portable/job.h"
-#include "portable/main_first.h"
-#include "portable/reduction.h"
-#include "portable/rendezvous.h"
+#include "portable/dist/collectives.h"
+#include "portable/dist/job.h"
+#include "portable/dist/main_first.h"
+#include "portable/dist/reduction.h"
+#include "portable/dist/rendezvous.h"
 
 namespace anypu::bindings {
 namespace {

@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "bindings/submodule.h"
-#include "npu/checks/source_line.h"
+#include "npu/findings/source_line.h"
 
 namespace anypu::bindings {
 namespace {

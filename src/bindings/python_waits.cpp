@@ -5,8 +5,8 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "base/interrupt.h"
 #include "bindings/submodule.h"
-#include "runtime/interrupt.h"
 
 namespace anypu::bindings {
 namespace {
@@ -50,7 +50,7 @@ void check_interrupt() {
   if (torch::autograd::get_current_graph_task_id() < 0 || !watch_sigint()) return;
   const std::chrono::steady_clock::time_point when(
       std::chrono::steady_clock::duration(last_sigint.exchange(0)));
-  if (std::chrono::steady_clock::now() - when < 10 * runtime::kInterruptPeriod) {
+  if (std::chrono::steady_clock::now() - when < 10 * kInterruptPeriod) {
     throw std::runtime_error("backward was interrupted while it waited for the device");
   }
 }
@@ -62,7 +62,7 @@ void without_gil(const std::function<void()>& wait) {
 }
 
 const Submodule kWaits("npu", [](py::module_& /*module*/) {
-  runtime::set_wait_hooks({.check_interrupt = check_interrupt, .unlocked = without_gil});
+  set_wait_hooks({.check_interrupt = check_interrupt, .unlocked = without_gil});
 });
 
 }  // namespace

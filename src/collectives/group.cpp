@@ -1,7 +1,6 @@
 #include "collectives/group.h"
 
-#include "runtime/interrupt.h"
-#include "runtime/task.h"
+#include "base/interrupt.h"
 
 namespace anypu::collectives {
 namespace {
@@ -158,15 +157,14 @@ void Group::sleep(Doorbell& bell, Timeout timeout, const std::function<bool()>& 
   const auto start = std::chrono::steady_clock::now();
   const auto over = [&] { return ready() || has_failed(); };
   // Most sleeps are short, and need not look for dead peers or for Ctrl-C.
-  if (bell.sleep(over, runtime::kInterruptPeriod) && ready()) return;
+  if (bell.sleep(over, kInterruptPeriod) && ready()) return;
   try {
-    runtime::wait_interruptibly([&] {
-      if (!bell.sleep(over, runtime::kInterruptPeriod)) {
+    wait_interruptibly([&] {
+      if (!bell.sleep(over, kInterruptPeriod)) {
         check(std::chrono::duration_cast<Timeout>(std::chrono::steady_clock::now() - start) >= timeout);
       }
       if (ready()) return true;
-      if (runtime::work_abandoned())
-        report(options_.name_rank(rank()) + " exited while it waited for its peers");
+      if (work_abandoned()) report(options_.name_rank(rank()) + " exited while it waited for its peers");
       throw_if_failed();
       return false;
     });

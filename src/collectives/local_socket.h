@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "collectives/descriptor.h"
+#include "base/descriptor.h"
 
 // Abstract Unix sockets, over which a segment's descriptor travels. They leave no file, and are reachable
 // only from the same network namespace of the same kernel. No call blocks, and other users are turned away.

@@ -2,9 +2,9 @@
 
 #include <cstring>
 
+#include "base/interrupt.h"
 #include "collectives/diagnosis.h"
 #include "collectives/ring.h"
-#include "runtime/interrupt.h"
 
 namespace anypu::collectives {
 
@@ -195,7 +195,7 @@ void Mailbox::work_in_background() {
         has_work_.wait(lock, [this] { return closing_ || !unfinished_.empty(); });
         if (closing_) return;
       }
-      bell.sleep(is_idle, runtime::kInterruptPeriod);
+      bell.sleep(is_idle, kInterruptPeriod);
     }
   } catch (const std::exception& error) {
     group_.report(group_.options().name_rank(group_.rank()) + " cannot receive a message: " + error.what());

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "collectives/float16.h"
+#include "base/float16.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>

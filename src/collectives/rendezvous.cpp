@@ -4,8 +4,8 @@
 #include <sstream>
 #include <thread>
 
+#include "base/interrupt.h"
 #include "collectives/local_socket.h"
-#include "runtime/interrupt.h"
 
 namespace anypu::collectives {
 namespace {
@@ -30,7 +30,7 @@ class Rendezvous {
       give_up(options_.name_rank(options_.rank) + " failed at set-up: " + error.what());
     } catch (const std::exception&) {
       // The store itself fails when the rank that serves it dies.
-      std::this_thread::sleep_for(runtime::kInterruptPeriod);
+      std::this_thread::sleep_for(kInterruptPeriod);
       if (const auto dead = select([](const Peer& peer) { return peer.hung_up(); }); !dead.empty()) {
         throw GroupError(options_.name_ranks(dead) + " exited during set-up");
       }
@@ -140,7 +140,7 @@ class Rendezvous {
 
   void poll_until(const std::function<bool()>& done) {
     std::chrono::microseconds pause{100};
-    runtime::wait_interruptibly([&] {
+    wait_interruptibly([&] {
       // Looked for first: a peer also hangs up once all have attached, or after it has given its reason.
       const std::vector<int> dead = find_dead();
       if (done()) return true;
@@ -148,7 +148,7 @@ class Rendezvous {
       if (!dead.empty()) throw GroupError(options_.name_ranks(dead) + " exited during set-up");
       if (std::chrono::duration_cast<Timeout>(Clock::now() - start_) > options_.timeout) throw_late();
       std::this_thread::sleep_for(pause);
-      pause = std::min<std::chrono::microseconds>(pause * 5 / 4, runtime::kInterruptPeriod);
+      pause = std::min<std::chrono::microseconds>(pause * 5 / 4, kInterruptPeriod);
       return false;
     });
   }

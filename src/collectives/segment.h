@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "collectives/descriptor.h"
+#include "base/descriptor.h"
 
 namespace anypu::collectives {
 

@@ -4,8 +4,8 @@
 
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
-#include "npu/device.h"
-#include "npu/enable.h"
+#include "enable/enable.h"
+#include "npu/handles.h"
 
 namespace anypu::distributed {
 namespace {

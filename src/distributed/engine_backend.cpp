@@ -141,16 +141,16 @@ WorkPtr EngineBackend::recv(Tensors& tensors, int source, int tag) {
 }
 
 WorkPtr EngineBackend::recvAnysource(Tensors& tensors, int tag) {
-  rules_.require(rules_.limits().any_source, "recv", runtime::ErrorCode::kNotSupported,
+  rules_.require(rules_.limits().any_source, "recv", ErrorCode::kNotSupported,
                  "this chip cannot receive from any source; name the sender");
   return transfer(start("recv", c10d::OpType::RECVANYSOURCE), tensors, std::nullopt, tag);
 }
 
 WorkPtr EngineBackend::transfer(Job job, Tensors& tensors, std::optional<int> peer, int tag) {
-  rules_.require(tensors.size() == 1, job.name, runtime::ErrorCode::kParam, "expected one tensor, but got ",
+  rules_.require(tensors.size() == 1, job.name, ErrorCode::kParam, "expected one tensor, but got ",
                  tensors.size());
-  rules_.require(!peer || (*peer >= 0 && *peer < size_), job.name, runtime::ErrorCode::kValue, "a group of ",
-                 size_, " has no rank ", peer.value_or(0));
+  rules_.require(!peer || (*peer >= 0 && *peer < size_), job.name, ErrorCode::kValue, "a group of ", size_,
+                 " has no rank ", peer.value_or(0));
   const at::Tensor& tensor = tensors[0];
   rules_.check_buffer(job.name, tensor);
   const collectives::Block block = job.type == c10d::OpType::SEND ? job.read(tensor) : job.write(tensor);

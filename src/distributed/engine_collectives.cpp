@@ -78,14 +78,14 @@ class Operands {
  private:
   template <class... Parts>
   void require(bool condition, const Parts&... parts) const {
-    rules_.require(condition, job_.name, runtime::ErrorCode::kParam, parts...);
+    rules_.require(condition, job_.name, ErrorCode::kParam, parts...);
   }
 
   Block declare(Use use, const at::Tensor& tensor) {
     const c10::Device device = job_.uses.empty() ? first_.device() : job_.uses[0].tensor.device();
-    rules_.require(tensor.dtype() == first_.dtype() && tensor.device() == device, job_.name,
-                   runtime::ErrorCode::kType, "expected all tensors to be ", first_.scalar_type(), " on ",
-                   device, ", but got ", tensor.scalar_type(), " on ", tensor.device());
+    rules_.require(tensor.dtype() == first_.dtype() && tensor.device() == device, job_.name, ErrorCode::kType,
+                   "expected all tensors to be ", first_.scalar_type(), " on ", device, ", but got ",
+                   tensor.scalar_type(), " on ", tensor.device());
     return (job_.*use)(tensor);
   }
 
@@ -109,14 +109,14 @@ class Operands {
 // The one entry of a list that dates from the time when a process could drive several devices.
 template <class T>
 const T& only(const Rules& rules, const Job& job, const std::vector<T>& list) {
-  rules.require(list.size() == 1, job.name, runtime::ErrorCode::kParam,
+  rules.require(list.size() == 1, job.name, ErrorCode::kParam,
                 "expected one tensor or list for each process, but got ", list.size());
   return list[0];
 }
 
 void check_paired(const Rules& rules, const Job& job, size_t outputs, size_t inputs) {
-  rules.require(outputs == inputs, job.name, runtime::ErrorCode::kParam, "got ", outputs, " outputs for ",
-                inputs, " inputs");
+  rules.require(outputs == inputs, job.name, ErrorCode::kParam, "got ", outputs, " outputs for ", inputs,
+                " inputs");
 }
 
 // What this rank contributes to a reduction.
@@ -304,7 +304,7 @@ WorkPtr EngineBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors
 
 WorkPtr EngineBackend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) {
   Job job = start("all_to_all", OpType::ALLTOALL);
-  rules_.require(!inputs.empty(), job.name, runtime::ErrorCode::kParam, "the list of inputs is empty");
+  rules_.require(!inputs.empty(), job.name, ErrorCode::kParam, "the list of inputs is empty");
   for (const Tensors* list : {&inputs, &outputs}) {
     for (const at::Tensor& tensor : *list) rules_.check_buffer(job.name, tensor);
   }

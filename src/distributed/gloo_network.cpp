@@ -3,7 +3,7 @@
 #include <ATen/ops/from_blob.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "portable/backend_registry.h"
+#include "portable/dist/backend_registry.h"
 
 namespace anypu::distributed {
 namespace {

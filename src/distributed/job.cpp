@@ -2,8 +2,8 @@
 
 #include <ATen/MemoryOverlap.h>
 
-#include "npu/alias.h"
-#include "npu/device.h"
+#include "npu/handles.h"
+#include "npu/kernels/alias.h"
 
 namespace anypu::distributed {
 

@@ -4,10 +4,10 @@
 #include <c10/core/StreamGuard.h>
 
 #include "anypu/npu.h"
-#include "npu/enable.h"
-#include "npu/launch.h"
-#include "portable/backend_registry.h"
-#include "runtime/interrupt.h"
+#include "base/interrupt.h"
+#include "enable/enable.h"
+#include "npu/launch/launch.h"
+#include "portable/dist/backend_registry.h"
 
 namespace anypu::distributed {
 namespace {
@@ -33,7 +33,7 @@ void launch_job(c10::Stream stream, const Job& job, Work work) {
 // Polls, because synchronizing would use up the failure that the program's next synchronization should raise.
 void poll_until(const std::function<bool()>& done) {
   std::chrono::microseconds pause{20};
-  runtime::wait_interruptibly([&] {
+  wait_interruptibly([&] {
     if (done()) return true;
     std::this_thread::sleep_for(pause);
     pause = std::min<std::chrono::microseconds>(pause * 2, std::chrono::milliseconds(5));
@@ -78,7 +78,7 @@ class StreamWork : public c10d::Work {
       poll_until([&] { return end_->query() || std::chrono::steady_clock::now() - start > timeout; });
       TORCH_CHECK_WITH(DistBackendError, end_->query(), "wait() timed out after ",
                        collectives::format_seconds(timeout),
-                       runtime::error_line(runtime::ErrorModule::kDist, runtime::ErrorCode::kTimeout));
+                       error_line(ErrorModule::kDist, ErrorCode::kTimeout));
     }
     if (timeout > kNoTimeout || opType_ == c10d::OpType::BARRIER) end_->synchronize();
     return true;

@@ -7,7 +7,6 @@ namespace {
 
 using collectives::DataType;
 using collectives::Reduction;
-using runtime::ErrorCode;
 
 bool is_listed(std::string_view list, std::string_view name) {
   for (size_t at = list.find(name); at != std::string_view::npos; at = list.find(name, at + 1)) {
@@ -123,7 +122,7 @@ void Rules::refuse(const char* operation, ErrorCode code, const std::string& rea
 }
 
 std::string Rules::closing_line(ErrorCode code) const {
-  return device_type_ == c10::kCPU ? "" : runtime::error_line(runtime::ErrorModule::kDist, code);
+  return device_type_ == c10::kCPU ? "" : error_line(ErrorModule::kDist, code);
 }
 
 }  // namespace anypu::distributed

@@ -3,9 +3,9 @@
 #include <ATen/core/Tensor.h>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
+#include "base/error.h"
+#include "chip/chip.h"
 #include "collectives/types.h"
-#include "runtime/chip.h"
-#include "runtime/error.h"
 
 namespace anypu::distributed {
 
@@ -30,15 +30,15 @@ class Rules {
                                          at::ScalarType dtype) const;
 
   template <class... Parts>
-  void require(bool condition, const char* operation, runtime::ErrorCode code, const Parts&... parts) const {
+  void require(bool condition, const char* operation, ErrorCode code, const Parts&... parts) const {
     if (!condition) refuse(operation, code, c10::str(parts...));
   }
   // Throws DistBackendError.
   [[noreturn]] void raise(const collectives::GroupError& error) const;
 
  private:
-  [[noreturn]] void refuse(const char* operation, runtime::ErrorCode code, const std::string& reason) const;
-  std::string closing_line(runtime::ErrorCode code) const;
+  [[noreturn]] void refuse(const char* operation, ErrorCode code, const std::string& reason) const;
+  std::string closing_line(ErrorCode code) const;
 
   std::string backend_;
   c10::DeviceType device_type_;

@@ -5,7 +5,7 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "runtime/interrupt.h"
+#include "base/interrupt.h"
 
 namespace anypu::distributed {
 namespace {
@@ -51,9 +51,9 @@ bool SerialQueue::run_if_idle(c10::function_ref<void()> call) {
 
 void SerialQueue::drain() {
   if (queue_of_this_thread == state_.get()) return;
-  runtime::wait_interruptibly([this] {
+  wait_interruptibly([this] {
     std::unique_lock lock(state_->mutex);
-    return state_->changed.wait_for(lock, runtime::kInterruptPeriod, [this] { return state_->is_idle(); });
+    return state_->changed.wait_for(lock, kInterruptPeriod, [this] { return state_->is_idle(); });
   });
 }
 

@@ -4,8 +4,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
-#include "portable/backend_registry.h"
-#include "runtime/interrupt.h"
+#include "base/interrupt.h"
+#include "portable/dist/backend_registry.h"
 
 namespace anypu::distributed {
 namespace {
@@ -44,13 +44,13 @@ class CollectiveWork final : public c10d::Work {
     const auto start = std::chrono::steady_clock::now();
     const auto try_wait = [&] {
       std::unique_lock lock(mutex_);
-      if (cv_.wait_for(lock, runtime::kInterruptPeriod, [this] { return completed_; })) return true;
+      if (cv_.wait_for(lock, kInterruptPeriod, [this] { return completed_; })) return true;
       TORCH_CHECK_WITH(DistBackendError,
                        timeout <= kNoTimeout || std::chrono::steady_clock::now() - start < timeout,
                        "shm: wait() timed out after ", collectives::format_seconds(timeout));
       return false;
     };
-    if (!isCompleted()) runtime::wait_interruptibly(try_wait);
+    if (!isCompleted()) wait_interruptibly(try_wait);
     forget_waited_work(*this);
     if (exception_) std::rethrow_exception(exception_);
     return true;
@@ -168,7 +168,7 @@ WorkPtr ShmBackend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& op
     return EngineBackend::allreduce(tensors, opts);
   }
   Job job = start("all_reduce", c10d::OpType::_ALLREDUCE_SPARSE);
-  rules_.require(opts.reduceOp.op_ == c10d::ReduceOp::SUM, job.name, runtime::ErrorCode::kNotSupported,
+  rules_.require(opts.reduceOp.op_ == c10d::ReduceOp::SUM, job.name, ErrorCode::kNotSupported,
                  "sparse tensors can only be summed");
   rules_.check_reduction(job.name, opts.reduceOp, tensors[0].scalar_type());
   job.routine.collectives.emplace_back([tensor = tensors[0]](auto& engine) { sum_sparse(engine, tensor); });

@@ -5,8 +5,8 @@
 #include <ATen/Context.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "npu/alias.h"
-#include "npu/pinned_memory.h"
+#include "npu/device/pinned_memory.h"
+#include "npu/kernels/alias.h"
 
 namespace anypu::distributed {
 namespace {

@@ -4,23 +4,20 @@
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <torch/csrc/distributed/c10d/symm_mem/SymmetricMemory.hpp>
 
-#include "npu/allocator.h"
-#include "npu/device.h"
-#include "npu/enable.h"
-#include "runtime/error.h"
+#include "base/error.h"
+#include "enable/enable.h"
+#include "npu/device/allocator.h"
+#include "npu/handles.h"
 
 namespace anypu::distributed {
 namespace {
 
 using c10d::symmetric_memory::SymmetricMemory;
 
-std::string symmetric_error(runtime::ErrorCode code) {
-  return runtime::error_line(runtime::ErrorModule::kDist, code);
-}
+std::string symmetric_error(ErrorCode code) { return error_line(ErrorModule::kDist, code); }
 
 [[noreturn]] void refuse_symmetric(const char* feature) {
-  TORCH_CHECK(false, "Symmetric memory on npu has no ", feature,
-              symmetric_error(runtime::ErrorCode::kNotSupported));
+  TORCH_CHECK(false, "Symmetric memory on npu has no ", feature, symmetric_error(ErrorCode::kNotSupported));
 }
 
 class NpuSymmetricMemory final : public SymmetricMemory {
@@ -73,8 +70,7 @@ class NpuSymmetricAllocator final : public c10d::symmetric_memory::SymmetricMemo
 
   size_t get_alloc_size(void* address) override {
     const Allocation* allocation = find(address);
-    TORCH_CHECK(allocation != nullptr, "This is not symmetric memory",
-                symmetric_error(runtime::ErrorCode::kPointer));
+    TORCH_CHECK(allocation != nullptr, "This is not symmetric memory", symmetric_error(ErrorCode::kPointer));
     return allocation->bytes;
   }
 
@@ -83,7 +79,7 @@ class NpuSymmetricAllocator final : public c10d::symmetric_memory::SymmetricMemo
     Allocation* allocation = find(address);
     if (allocation == nullptr) return nullptr;
     const auto& name = group_name ? group_name : allocation->group_name;
-    TORCH_CHECK(name, "A rendezvous needs a group", symmetric_error(runtime::ErrorCode::kParam));
+    TORCH_CHECK(name, "A rendezvous needs a group", symmetric_error(ErrorCode::kParam));
     auto& handle = allocation->handles[*name];
     if (!handle) handle = meet(*c10d::resolve_process_group(*name), *allocation);
     return handle;
@@ -114,7 +110,7 @@ class NpuSymmetricAllocator final : public c10d::symmetric_memory::SymmetricMemo
     group.allreduce(extremes, {.reduceOp = c10d::ReduceOp::MAX})->wait();
     const auto largest = extremes[0][0].item<int64_t>(), smallest = -extremes[0][1].item<int64_t>();
     TORCH_CHECK(largest == smallest, "Symmetric memory must have one size on all ranks, but it has from ",
-                smallest, " to ", largest, " bytes", symmetric_error(runtime::ErrorCode::kParam));
+                smallest, " to ", largest, " bytes", symmetric_error(ErrorCode::kParam));
     return c10::make_intrusive<NpuSymmetricMemory>(group, allocation.bytes, device);
   }
 

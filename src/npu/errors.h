@@ -2,14 +2,12 @@
 
 #include <string>
 
-#include "runtime/error.h"
+#include "base/error.h"
 
 namespace anypu::npu {
 
-using runtime::ErrorCode;
-
 // The vendor's closing line for an error of the device, or of an operator.
-inline std::string pta_error(ErrorCode code) { return runtime::error_line(runtime::ErrorModule::kPta, code); }
-inline std::string ops_error(ErrorCode code) { return runtime::error_line(runtime::ErrorModule::kOps, code); }
+inline std::string pta_error(ErrorCode code) { return error_line(ErrorModule::kPta, code); }
+inline std::string ops_error(ErrorCode code) { return error_line(ErrorModule::kOps, code); }
 
 }  // namespace anypu::npu

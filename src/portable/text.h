@@ -1,17 +1,15 @@
 #pragma once
 
-#include "runtime/text.h"
+#include "base/text.h"
 
 namespace anypu::portable {
 
 // Without outer spaces, in lower case.
-inline std::string normalized(std::string_view text) { return runtime::lower(runtime::trim(text)); }
+inline std::string normalized(std::string_view text) { return lower(trim(text)); }
 
-inline std::optional<int64_t> to_integer(std::string_view text) {
-  return runtime::parse_number<int64_t>(text);
-}
+inline std::optional<int64_t> to_integer(std::string_view text) { return parse_number<int64_t>(text); }
 
 // Empty for a variable that is unset or blank.
-inline std::string variable(const char* name) { return name ? runtime::variable(name).value_or("") : ""; }
+inline std::string variable(const char* name) { return name ? anypu::variable(name).value_or("") : ""; }
 
 }  // namespace anypu::portable

@@ -1,6 +1,6 @@
 #include "runtime/device.h"
 
-#include "runtime/error.h"
+#include "base/error.h"
 
 namespace anypu::runtime {
 

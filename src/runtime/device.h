@@ -4,9 +4,9 @@
 #include <atomic>
 #include <vector>
 
-#include "runtime/caching_allocator.h"
-#include "runtime/settings.h"
-#include "runtime/stream.h"
+#include "runtime/memory/caching_allocator.h"
+#include "runtime/settings/settings.h"
+#include "runtime/streams/stream.h"
 
 namespace anypu::runtime {
 

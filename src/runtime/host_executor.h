@@ -1,8 +1,8 @@
 #pragma once
 
-#include "runtime/executor.h"
-#include "runtime/host_memory.h"
-#include "runtime/host_queue.h"
+#include "runtime/memory/host_memory.h"
+#include "runtime/streams/executor.h"
+#include "runtime/streams/host_queue.h"
 
 namespace anypu::runtime {
 

@@ -4,10 +4,10 @@
 #include <cstdlib>
 #include <pthread.h>
 
-#include "runtime/checks/report_file.h"
-#include "runtime/checks/shuffled_executor.h"
-#include "runtime/error.h"
+#include "base/error.h"
 #include "runtime/host_executor.h"
+#include "runtime/report/report_file.h"
+#include "runtime/shuffle/shuffled_executor.h"
 
 namespace anypu::runtime {
 namespace {
@@ -32,6 +32,7 @@ constinit thread_local Selection selection;
 void Runtime::configure(const Settings& settings, Hooks hooks) {
   configured_settings = settings;
   start_hooks = hooks;
+  set_device_for_errors([] { return started() ? current_device() : -1; });
   // An earlier run's report must not pass for this one's, even if the device is never used.
   if (!settings.report.empty()) update_report_file(settings.report);
 }

@@ -3,11 +3,11 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/checks/report.h"
-#include "runtime/checks/sanitizer.h"
 #include "runtime/device.h"
-#include "runtime/pinned_allocator.h"
-#include "runtime/settings.h"
+#include "runtime/memory/pinned_allocator.h"
+#include "runtime/report/report.h"
+#include "runtime/sanitizer/sanitizer.h"
+#include "runtime/settings/settings.h"
 
 namespace anypu::runtime {
 

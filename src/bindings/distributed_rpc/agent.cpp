@@ -8,8 +8,8 @@
 #include <torch/csrc/distributed/rpc/tensorpipe_agent.h>
 
 #include "bindings/submodule.h"
-#include "npu/device.h"
 #include "npu/errors.h"
+#include "npu/handles.h"
 
 namespace anypu::bindings {
 namespace {
@@ -78,7 +78,7 @@ class MappingCallback final : public rpc::RequestCallback {
             std::ranges::all_of(request.tensors(), &at::Tensor::is_cpu),
         "Distributed autograd cannot pass npu gradients between workers, because PyTorch's engine asks "
         "CUDA for their streams. Send tensor.cpu(), and move it on the other side",
-        npu::pta_error(runtime::ErrorCode::kNotSupported));
+        npu::pta_error(ErrorCode::kNotSupported));
     return then_convert(inner_(request, std::move(streams)),
                         [reverse](const MessagePtr& response) { return for_the_wire(*response, reverse); });
   }

@@ -6,7 +6,7 @@
 
 #include <gmock/gmock.h>
 
-#include "collectives/float16.h"
+#include "base/float16.h"
 
 namespace anypu::collectives {
 namespace {

@@ -5,11 +5,13 @@
 
 #include <gtest/gtest.h>
 
-#include "numerics/detector.h"
-#include "numerics/hifloat8.h"
+#include "corruption/core/detector.h"
+#include "hifloat8/core/codec.h"
 
-namespace anypu::numerics {
+namespace anypu::corruption {
 namespace {
+
+using namespace hifloat8::core;
 
 // The first two columns of a table in tests/data.
 std::vector<std::pair<uint32_t, double>> read_table(const std::string& name) {
@@ -82,4 +84,4 @@ TEST(Detector, ReadsSettingsAndKeepsDefaultsForBadOnes) {
 }
 
 }  // namespace
-}  // namespace anypu::numerics
+}  // namespace anypu::corruption

@@ -9,10 +9,10 @@
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "anypu/anypu.h"
-#include "portable/backend_registry.h"
-#include "portable/cuda_driver.h"
-#include "portable/host.h"
-#include "portable/job.h"
+#include "portable/device/cuda_driver.h"
+#include "portable/device/host.h"
+#include "portable/dist/backend_registry.h"
+#include "portable/dist/job.h"
 
 namespace anypu {
 namespace {

@@ -1,9 +1,9 @@
 #include <cstring>
 #include <random>
 
+#include "base/error.h"
 #include "fixture.h"
-#include "runtime/error.h"
-#include "runtime/pinned_allocator.h"
+#include "runtime/memory/pinned_allocator.h"
 
 namespace anypu::runtime {
 namespace {

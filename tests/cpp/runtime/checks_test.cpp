@@ -2,8 +2,8 @@
 #include <set>
 
 #include "fixture.h"
-#include "runtime/checks/sanitizer.h"
-#include "runtime/checks/shuffled_executor.h"
+#include "runtime/sanitizer/sanitizer.h"
+#include "runtime/shuffle/shuffled_executor.h"
 
 namespace anypu::runtime {
 namespace {

@@ -5,10 +5,10 @@
 
 #include <gmock/gmock.h>
 
-#include "numerics/detector.h"
-#include "runtime/error.h"
-#include "runtime/settings.h"
-#include "runtime/text.h"
+#include "base/error.h"
+#include "base/text.h"
+#include "corruption/core/detector.h"
+#include "runtime/settings/settings.h"
 
 namespace anypu::runtime {
 namespace {
@@ -113,11 +113,11 @@ TEST(Fuzz, DetectorSettings) {
   fuzz({"enable:true,cooldown:5", "strikes_num:1,upper_thresh1:3,with_checksum:on",
         "strikes_window:9223372036854775807"},
        [](const std::string& text) {
-         numerics::DetectorSettings settings;
-         std::ranges::for_each(numerics::read_detector_settings(text, settings), expect_one_short_line);
+         corruption::DetectorSettings settings;
+         std::ranges::for_each(corruption::read_detector_settings(text, settings), expect_one_short_line);
          EXPECT_TRUE(settings.cooldown >= 1 && settings.strikes_num >= 1 && settings.upper_thresh1 >= 3 &&
                      settings.grad_sample_interval >= 1);
-         numerics::Detector detector(settings);
+         corruption::Detector detector(settings);
          for (int step = 0; step < 12; ++step) EXPECT_FALSE(detector.observe("steady", 1, step).counted);
        });
 }

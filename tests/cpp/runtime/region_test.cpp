@@ -1,4 +1,4 @@
-#include "runtime/checks/region.h"
+#include "runtime/sanitizer/region.h"
 
 #include <array>
 #include <bitset>

@@ -1,11 +1,11 @@
-#include "runtime/settings.h"
+#include "runtime/settings/settings.h"
 
 #include <random>
 
 #include <gmock/gmock.h>
 
-#include "runtime/error.h"
-#include "runtime/text.h"
+#include "base/error.h"
+#include "base/text.h"
 
 namespace anypu::runtime {
 namespace {

@@ -2,8 +2,8 @@
 #include <numeric>
 #include <set>
 
+#include "base/interrupt.h"
 #include "fixture.h"
-#include "runtime/interrupt.h"
 #include "runtime/runtime.h"
 
 namespace anypu::runtime {

@@ -1,4 +1,4 @@
-#include "runtime/workspace.h"
+#include "runtime/memory/workspace.h"
 
 #include <cstring>
 #include <random>

@@ -1,0 +1,94 @@
+#include "npu/device/pinned_memory.h"
+
+#include <ATen/Context.h>
+#include <ATen/core/CachingHostAllocator.h>
+
+#include "base/error.h"
+#include "enable/enable.h"
+#include "npu/device/allocator.h"
+#include "npu/executors/cuda/executor.h"
+#include "npu/findings/source_line.h"
+#include "npu/handles.h"
+
+namespace anypu::npu {
+namespace {
+
+runtime::PinnedAllocator& pinned_blocks() { return runtime::Runtime::get().pinned_allocator(); }
+
+void free_pinned(void* address) {
+  if (address == nullptr || runtime::Runtime::in_bad_fork()) return;
+  if (runtime::Sanitizer* sanitizer = runtime::Runtime::sanitizer()) sanitizer->freed(address, {});
+  pinned_blocks().free(address);
+}
+
+// `pin_memory=True` asks CUDA whenever there is a GPU, whatever the accelerator is. So on a GPU ours takes
+// the place of CUDA's allocator, and passes on to it what kernels ask for.
+at::HostAllocator* cuda_host_allocator = nullptr;
+
+class PinnedHostAllocator final : public at::HostAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    if (gpu::is_in_task()) return cuda_host_allocator->allocate(bytes);
+    // Until then PyTorch takes nothing to be pinned.
+    at::globalContext().lazyInitDevice(kNpu);
+    try {
+      void* address = bytes == 0 ? nullptr : pinned_blocks().allocate(bytes);
+      if (runtime::Sanitizer* sanitizer = runtime::Runtime::sanitizer(); sanitizer && address) {
+        sanitizer->allocated({address, bytes}, {}, current_source_line().text, /*blank=*/false);
+      }
+      return {address, address, free_pinned, c10::kCPU};
+    } catch (const OutOfMemory& error) {
+      C10_THROW_ERROR(OutOfMemoryError, error.what());
+    }
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return free_pinned; }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+  bool record_event(void* address, void* context, c10::Stream stream) override {
+    if (stream.device_type() == kGpu) return cuda_host_allocator->record_event(address, context, stream);
+    return pinned_blocks().record_transfer(address, runtime_stream(stream));
+  }
+  void empty_cache() override { pinned_blocks().empty_cache(); }
+
+  at::HostStats get_stats() override {
+    const runtime::PinnedStats from = pinned_blocks().stats();
+    at::HostStats to;
+    copy_stat(from.active_requests, to.active_requests);
+    copy_stat(from.active_bytes, to.active_bytes);
+    copy_stat(from.allocations, to.allocations);
+    copy_stat(from.allocated_bytes, to.allocated_bytes);
+    to.num_host_alloc = from.allocations.allocated;
+    to.num_host_free = from.allocations.freed;
+    return to;
+  }
+  void reset_accumulated_stats() override { pinned_blocks().reset_accumulated_stats(); }
+  void reset_peak_stats() override { pinned_blocks().reset_peak_stats(); }
+};
+
+PinnedHostAllocator& pinned_host_allocator = *new PinnedHostAllocator();
+
+const OnEnable kRegisterPinnedAllocator([] {
+  at::setHostAllocator(kNpu, &pinned_host_allocator);
+  if (!on_gpu()) return;
+  cuda_host_allocator = at::getHostAllocator(kGpu);
+  at::setHostAllocator(kGpu, &pinned_host_allocator, /*priority=*/UINT8_MAX);
+});
+
+}  // namespace
+
+c10::Allocator& pinned_allocator() { return pinned_host_allocator; }
+
+c10::Allocator& page_locked_allocator() { return *cuda_host_allocator; }
+
+bool has_pinned_storage(const at::TensorBase& tensor) {
+  return tensor.is_cpu() && tensor.has_storage() && tensor.storage().allocator() == &pinned_host_allocator &&
+         !runtime::Runtime::in_bad_fork();
+}
+
+bool is_pinned(const void* address) {
+  return runtime::Runtime::started() && pinned_blocks().block_of(address) != nullptr;
+}
+
+}  // namespace anypu::npu

@@ -1,0 +1,53 @@
+#include "npu/executors/cuda/gpus.h"
+
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "base/text.h"
+#include "npu/errors.h"
+#include "npu/handles.h"
+#include "portable/device/cuda_driver.h"
+
+namespace anypu::npu {
+namespace {
+
+const c10::impl::DeviceGuardImplInterface& gpu_guard() { return *c10::impl::getDeviceGuardImpl(kGpu); }
+
+}  // namespace
+
+c10::Device kernel_device(int index) {
+  if (!on_gpu()) return c10::kCPU;
+  static const c10::DeviceIndex count = gpu_guard().deviceCount();
+  TORCH_CHECK(count > 0, "--on cuda: the driver lists a GPU, but PyTorch cannot use it",
+              pta_error(ErrorCode::kUnavailable));
+  return {kGpu, static_cast<c10::DeviceIndex>(index % count)};
+}
+
+void gpu::check_available() {
+  TORCH_CHECK(at::detail::getCUDAHooks().isBuilt(),
+              "--on cuda needs a CUDA build of PyTorch, and the installed one is built without CUDA.",
+              pta_error(ErrorCode::kNotSupported));
+  const std::optional<int> quiet_count = portable::count_cuda_devices_quietly();
+  if ((quiet_count ? *quiet_count : gpu_guard().deviceCount()) > 0) return;
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  TORCH_CHECK(false, "--on cuda needs a GPU. PyTorch is a CUDA build, but finds none",
+              visible != nullptr ? " while CUDA_VISIBLE_DEVICES is " + quote(visible) + "."
+                                 : ". Is there one, with its driver?",
+              pta_error(ErrorCode::kUnavailable));
+}
+
+c10::Device gpu::current_device() { return gpu_guard().getDevice(); }
+
+void gpu::finish_work_on(c10::Device device) { gpu_guard().getStream(device).synchronize(); }
+
+std::unique_ptr<runtime::Task> gpu::awaited(std::unique_ptr<runtime::Task> task) {
+  const bool may_block = task->may_block;
+  auto wrapper = runtime::make_task([task = std::move(task)] {
+    task->run();
+    finish_work_on(current_device());
+  });
+  wrapper->may_block = may_block;
+  return wrapper;
+}
+
+}  // namespace anypu::npu

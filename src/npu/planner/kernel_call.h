@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+
+#include "npu/kernels/generator.h"
+#include "npu/kernels/lending.h"
+#include "npu/planner/plan.h"
+#include "runtime/streams/task.h"
+
+namespace anypu::npu {
+
+// kHarmless is ones where they are weights or divisors, and zeros where they could be indices or masks.
+enum class ScratchFill { kZeros, kOnes, kIdentity, kHarmless };
+
+// One run of a CPU or GPU kernel on device memory. It holds addresses and plain values, and no npu tensor.
+class KernelCall final : public runtime::Task {
+ public:
+  KernelCall(std::shared_ptr<const Plan> plan, const Invocation& invocation, RandomDraw draw);
+
+  // Names the memory of the plan's next output.
+  void add_output(void* base) { output_bases_.push_back(base); }
+  // For a graph, which runs the call many times and sets the draw anew before each.
+
+  RandomDraw* draw() { return &draw_; }
+  // Points the call at scratch memory instead, to try the kernel without its inputs.
+  void use_scratch(ScratchFill fill);
+  // Runs the kernel and returns what it made. Needs a KernelScope.
+  KernelResults run_kernel() const;
+  // Makes the call merely deliver these results, of a run that has already happened.
+  void adopt(KernelResults results) { adopted_ = std::make_unique<KernelResults>(std::move(results)); }
+
+  // Runs the kernel into the planned outputs. Throws if its results are not what the plan says.
+  void execute();
+  void run() override;
+
+ private:
+  struct Binding {
+    void* base = nullptr;
+    size_t storage_bytes = 0;
+    int64_t storage_offset = 0;
+    // A private copy of an operand that is on the CPU.
+    at::Tensor host;
+  };
+
+  // Makes the operands' aliases, or if they are there points them at this call's memory.
+  void bind_operands(KernelResults& results) const;
+  // Puts the kernel's arguments in the place of its results.
+  void bind_arguments(KernelResults& results) const;
+  bool may_reuse_aliases() const;
+  bool may_use_out_form() const;
+  bool are_in_place(c10::ArrayRef<at::Tensor> outputs) const;
+  void bind_outputs(KernelResults& results) const;
+  void call_kernel(const c10::OperatorHandle& op, torch::jit::Stack& stack) const;
+  // Returns whether everything was already in its place.
+  bool deliver(const KernelResults& results, const Lending& lending) const;
+
+  std::shared_ptr<const Plan> plan_;
+  // Tensors are left out; lists of them are kept with empty places.
+  c10::SmallVector<c10::IValue, 6> arguments_;
+  c10::SmallVector<Binding, 4> bindings_;
+  c10::SmallVector<void*, 3> output_bases_;
+  RandomDraw draw_;
+  c10::Device device_;
+  int threads_;
+  std::vector<std::shared_ptr<void>> scratch_;
+  std::unique_ptr<KernelResults> adopted_;
+};
+
+}  // namespace anypu::npu

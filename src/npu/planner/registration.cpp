@@ -1,0 +1,82 @@
+#include "npu/planner/registration.h"
+
+#include <atomic>
+#include <set>
+
+#include <torch/csrc/jit/frontend/function_schema_parser.h>
+
+#include "npu/errors.h"
+#include "npu/handles.h"
+#include "npu/planner/run_operator.h"
+
+namespace anypu::npu {
+namespace {
+
+// Composites that choose or refuse by device type, so they have to see the aliases.
+const std::set<std::string> kComposedOnAliases{"aten::convolution", "aten::_convolution",
+                                               "aten::convolution_backward", "aten::mode",
+                                               "aten::conj_physical_"};
+
+class NamedKernel final : public c10::OperatorKernel {
+ public:
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, torch::jit::Stack* stack) {
+    // Filled in on first use, so that switching on stays quick.
+    if (info_.load(std::memory_order_acquire) == nullptr) info_ = &operator_info(op);
+    run_operator(*info_, *stack);
+  }
+
+ private:
+  std::atomic<const OperatorInfo*> info_{nullptr};
+};
+
+bool has_kernel(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) ||
+         (on_gpu() && op.hasKernelForDispatchKey(kGpuKey));
+}
+
+void run_unnamed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  TORCH_CHECK_NOT_IMPLEMENTED(has_kernel(op), "Could not run '", op.operator_name(),
+                              "' on npu: it has neither an npu kernel nor a CPU kernel",
+                              ops_error(ErrorCode::kNotSupported));
+  run_operator(operator_info(op), *stack);
+}
+
+// A composite kernel would win over the fallback, so these must be claimed by name.
+bool is_claimed(const c10::OperatorHandle& op) {
+  const c10::OperatorName& name = op.operator_name();
+  if (!name.name.starts_with("aten::") && !name.name.starts_with("anypu::")) return false;
+  if (op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) return false;
+  if (has_kernel(op)) return true;
+  if (name.overload_name.ends_with("out")) return false;
+  return kComposedOnAliases.contains(name.name) ||
+         (name.name.starts_with("aten::_foreach_") &&
+          op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd));
+}
+
+}  // namespace
+
+torch::Library& kernel_library(const char* operator_namespace, c10::DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, operator_namespace, key, __FILE__, __LINE__);
+}
+
+void fill_in(const char* name, torch::CppFunction kernel) {
+  static torch::Library& library = kernel_library();
+  const auto op = c10::Dispatcher::singleton().findOp(torch::jit::parseName(std::string("aten::") + name));
+  if (!on_gpu() || !op.value().hasKernelForDispatchKey(kGpuKey)) library.impl(name, std::move(kernel));
+}
+
+void claim_remaining_operators() {
+  torch::Library& aten = kernel_library("aten");
+  torch::Library& ours = kernel_library("anypu");
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = dispatcher.findSchema(name);
+    if (!op || !is_claimed(*op)) continue;
+    (name.name.starts_with("aten::") ? aten : ours)
+        .impl(c10::toString(name).c_str(),
+              torch::CppFunction::makeFromBoxedFunctor(std::make_unique<NamedKernel>()));
+  }
+  kernel_library("_").fallback(torch::CppFunction::makeFromBoxedFunction<&run_unnamed>());
+}
+
+}  // namespace anypu::npu

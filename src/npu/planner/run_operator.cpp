@@ -1,0 +1,148 @@
+#include "npu/planner/run_operator.h"
+
+#include <ATen/native/Resize.h>
+
+#include "npu/device/allocator.h"
+#include "npu/graph/graph.h"
+#include "npu/launch/launch.h"
+#include "npu/planner/planner.h"
+#include "npu/rules/observer.h"
+
+namespace anypu::npu {
+namespace {
+
+using Accesses = c10::SmallVector<Access, 8>;
+using Outputs = c10::SmallVector<at::Tensor, 4>;
+
+Accesses accesses_of(const Invocation& invocation) {
+  Accesses accesses;
+  for (const Operand& operand : invocation.operands) {
+    if (!operand.on_host) accesses.push_back(Access::of(*operand.tensor, operand.written));
+  }
+  return accesses;
+}
+
+std::optional<at::Generator> generator_of(const Invocation& invocation) {
+  if (invocation.info.generator_argument < 0) return std::nullopt;
+  return invocation.arguments[invocation.info.generator_argument].toOptional<at::Generator>();
+}
+
+void resize_as_planned(const at::Tensor& tensor, const Layout& layout, bool kernel_has_warned) {
+  if (!kernel_has_warned) at::native::resize_output_check(tensor, layout.sizes);
+  const size_t span = layout.span_bytes();
+  const size_t needed = span == 0 ? 0 : tensor.storage_offset() * tensor.itemsize() + span;
+  if (needed > tensor.storage().nbytes()) resize_storage(tensor.storage(), needed);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes, layout.strides);
+  if (tensor.is_conj() != layout.conj) tensor._set_conj(layout.conj);
+}
+
+Outputs allocate_outputs(const Plan& plan, const runtime::Stream& stream) {
+  Outputs outputs;
+  for (const Plan::Output& output : plan.outputs) {
+    c10::Storage storage(c10::Storage::use_byte_size_t(), output.storage_bytes,
+                         allocate_on(stream, output.storage_bytes, /*blank=*/false), &device_allocator(),
+                         /*resizable=*/true);
+    outputs.push_back(tensor_over(std::move(storage), output.layout, output.storage_offset));
+  }
+  return outputs;
+}
+
+void replace_arguments_with_results(const Plan& plan, Outputs& outputs, torch::jit::Stack& stack) {
+  const size_t count = plan.info.arguments.size();
+  const size_t first = stack.size() - count;
+  if (plan.results.size() == 1 && plan.results[0].kind == Plan::Result::Kind::kTensor) {
+    torch::jit::drop(stack, count);
+    stack.emplace_back(std::move(outputs[0]));
+    return;
+  }
+  c10::SmallVector<c10::IValue, 4> values;
+  for (const Plan::Result& result : plan.results) {
+    switch (result.kind) {
+      case Plan::Result::Kind::kArgument:
+        values.push_back(stack[first + result.index]);
+        break;
+      case Plan::Result::Kind::kTensor:
+        values.emplace_back(std::move(outputs[result.index]));
+        break;
+      case Plan::Result::Kind::kTensorList:
+        values.emplace_back(at::TensorList(outputs).slice(result.index, result.count));
+        break;
+      case Plan::Result::Kind::kValue:
+        values.push_back(result.value);
+    }
+  }
+  torch::jit::drop(stack, count);
+  stack.insert(stack.end(), std::make_move_iterator(values.begin()), std::make_move_iterator(values.end()));
+}
+
+// The `out=` call that ends a shape function has only to hand back its outputs.
+void return_written_arguments(const OperatorInfo& info, torch::jit::Stack& stack) {
+  const auto arguments = torch::jit::pop(stack, info.arguments.size());
+  for (const int argument : info.returned_argument) {
+    TORCH_INTERNAL_ASSERT(argument >= 0, "a shape function called ", info.name);
+    stack.push_back(arguments[argument]);
+  }
+}
+
+Planned plan_for(const Invocation& invocation, const runtime::Stream& stream, RandomDraw draw) {
+  if (invocation.info.waits_for_stream(invocation.arguments)) {
+    Planned planned;
+    launch_and_wait(stream, invocation.info.name.c_str(), accesses_of(invocation),
+                    [&] { planned = run_and_describe(invocation, draw); });
+    return planned;
+  }
+  if (auto plan = find_plan(invocation.signature())) return {std::move(plan)};
+  return make_plan(invocation, stream, draw);
+}
+
+void launch_call(const runtime::Stream& stream, const Invocation& invocation, const Outputs& outputs,
+                 KernelCall&& call, WorkSize size) {
+  const char* name = invocation.info.name.c_str();
+  Accesses accesses = accesses_of(invocation);
+  for (const at::Tensor& output : outputs) accesses.push_back(writes(output));
+  Recording* const recording = Recording::of(stream);
+  if (runtime::Runtime::operators_block() && !recording)
+    return launch_and_wait(stream, name, accesses, [&] { call.execute(); });
+  auto task = std::make_unique<KernelCall>(std::move(call));
+  if (recording && invocation.info.draws(invocation.arguments))
+    recording->add_draw(task->draw(), generator_of(invocation), invocation.device);
+  launch_task(stream, name, accesses, std::move(task), size);
+}
+
+}  // namespace
+
+void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
+  if (computing_shapes()) return return_written_arguments(info, stack);
+  const Invocation invocation(info, torch::jit::last(stack, info.arguments.size()));
+  if (info.is_foreach && invocation.stray != nullptr) {
+    // Lists may span devices, which PyTorch's own loop over the tensors handles.
+    return info.op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack);
+  }
+  invocation.check_devices();
+  note_if_fallback(info);
+  for (const Operand& operand : invocation.operands) check_within_storage(*operand.tensor, info.name.c_str());
+  const runtime::Stream& stream = runtime::current_stream(invocation.device);
+  const bool draws_now = info.draws(invocation.arguments) && stream.capture() == nullptr;
+  const RandomDraw draw = draws_now ? draw_from(generator_of(invocation), invocation.device) : RandomDraw();
+
+  Planned planned = plan_for(invocation, stream, draw);
+  const Plan& plan = *planned.plan;
+  for (size_t i = 0; i < plan.slots.size(); ++i) {
+    const at::Tensor& tensor = *invocation.operands[i].tensor;
+    if (plan.slots[i].resized) resize_as_planned(tensor, plan.slots[i].layout, planned.results.has_value());
+    // Autograd leaves this to the kernel of an in-place foreach operator.
+    if (info.is_foreach && plan.slots[i].written) tensor.unsafeGetTensorImpl()->bump_version();
+  }
+
+  Outputs outputs = allocate_outputs(plan, stream);
+  KernelCall call(planned.plan, invocation, draw);
+  for (const at::Tensor& output : outputs) call.add_output(output.storage().mutable_data());
+  const bool is_tiny = plan.tiny || planned.results.has_value();
+  if (planned.results) call.adopt(std::move(*planned.results));
+  if (!is_tiny || runtime::Runtime::operators_block() || !run_unannounced(stream, info.name.c_str(), call)) {
+    launch_call(stream, invocation, outputs, std::move(call), is_tiny ? WorkSize::kTiny : WorkSize::kAny);
+  }
+  replace_arguments_with_results(plan, outputs, stack);
+}
+
+}  // namespace anypu::npu

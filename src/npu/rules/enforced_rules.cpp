@@ -1,0 +1,96 @@
+// The limits that the vendor enforces in code. docs/card-rules.md gives each one's source.
+
+#include "npu/rules/enforced_rules.h"
+
+#include <ATen/ops/_to_copy_native.h>
+#include <ATen/ops/clone_native.h>
+#include <ATen/ops/constant_pad_nd_native.h>
+#include <ATen/ops/empty_like_native.h>
+#include <ATen/ops/to_native.h>
+#include <c10/util/ScopeExit.h>
+
+#include "enable/enable.h"
+#include "npu/errors.h"
+#include "npu/findings/findings.h"
+#include "npu/handles.h"
+#include "npu/planner/planner.h"
+#include "npu/planner/registration.h"
+
+namespace anypu::npu {
+namespace {
+
+using MemoryFormat = std::optional<at::MemoryFormat>;
+
+// PyTorch's composites ask for the format that their input's strides suggest. That is not the user's doing,
+// and a card has kernels of its own for them, so while one runs that format passes.
+constinit thread_local at::MemoryFormat inherited_format = at::MemoryFormat::Contiguous;
+
+template <auto Composite>
+struct InheritingFormat;
+template <typename... Arguments, at::Tensor (*Composite)(const at::Tensor&, Arguments...)>
+struct InheritingFormat<Composite> {
+  static at::Tensor call(const at::Tensor& self, Arguments... arguments) {
+    const auto restore = c10::make_scope_exit([outer = inherited_format] { inherited_format = outer; });
+    inherited_format = self.suggest_memory_format();
+    return Composite(self, arguments...);
+  }
+};
+
+bool is_exotic(at::ScalarType dtype) {
+  const bool sub_byte = (dtype >= at::ScalarType::UInt1 && dtype <= at::ScalarType::UInt7) ||
+                        (dtype >= at::ScalarType::Int1 && dtype <= at::ScalarType::Int7);
+  return sub_byte || c10::isBitsType(dtype) || c10::isQIntType(dtype) || dtype == at::kFloat8_e4m3fnuz ||
+         dtype == at::kFloat8_e5m2fnuz;
+}
+
+at::Tensor cast_without_float64(const at::Tensor& self, at::ScalarType dtype, bool non_blocking, bool copy,
+                                MemoryFormat format) {
+  // Inside another operator the cast is PyTorch's way of composing it, where a card has a kernel of its own.
+  const bool inside_operator = c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView);
+  if (dtype == at::kDouble && self.scalar_type() != at::kDouble && !inside_operator) {
+    note_finding(runtime::Rule::kFloat64Cast, "aten::to", "A cast to float64 gives float32 on the card.");
+    TORCH_WARN_ONCE(chip().name, " does not cast to float64, so the result is float32.");
+    dtype = at::kFloat;
+  }
+  return at::native::to(self, dtype, non_blocking, copy, format);
+}
+
+void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "Could not run '", op.operator_name(),
+                              "': npu has no sparse, nested or quantized tensors. Keep them on the CPU.",
+                              ops_error(ErrorCode::kNotSupported));
+}
+
+const OnEnable kRegisterEnforcedRules([] {
+  using c10::DispatchKey;
+  for (const DispatchKey key : {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1,
+                                DispatchKey::NestedTensorPrivateUse1, DispatchKey::QuantizedPrivateUse1}) {
+    kernel_library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
+  }
+  if (!chip().casts_to_float64) {
+    for (const DispatchKey key : {DispatchKey::PrivateUse1, DispatchKey::AutogradPrivateUse1}) {
+      kernel_library("aten", key).impl("to.dtype", TORCH_FN(cast_without_float64));
+    }
+  }
+  if (!chip().has_channels_last) {
+    kernel_library()
+        .impl("clone", TORCH_FN(InheritingFormat<at::native::clone>::call))
+        .impl("_to_copy", TORCH_FN(InheritingFormat<at::native::_to_copy>::call))
+        .impl("empty_like", TORCH_FN(InheritingFormat<at::native::empty_like>::call))
+        .impl("constant_pad_nd", TORCH_FN(InheritingFormat<at::native::constant_pad_nd>::call));
+  }
+});
+
+}  // namespace
+
+void check_chip_can_create(at::ScalarType dtype, MemoryFormat format) {
+  TORCH_CHECK(chip().has_exotic_dtypes || !is_exotic(dtype), chip().name, " has no data type for ", dtype,
+              ops_error(ErrorCode::kNotSupported));
+  const bool channels_last =
+      format == at::MemoryFormat::ChannelsLast || format == at::MemoryFormat::ChannelsLast3d;
+  TORCH_CHECK(!channels_last || chip().has_channels_last || format == inherited_format || computing_shapes(),
+              chip().name, " supports only the contiguous and preserve memory formats, not channels_last",
+              ops_error(ErrorCode::kNotSupported));
+}
+
+}  // namespace anypu::npu

@@ -1,0 +1,136 @@
+#include "portable/device/vendors.h"
+
+#include <algorithm>
+#include <array>
+
+#include <ATen/Context.h>
+
+#include "portable/device/cuda_driver.h"
+#include "portable/device/device_module.h"
+#include "portable/device/host.h"
+
+namespace anypu::portable {
+namespace {
+
+using at::Float32Backend;
+using at::Float32Op;
+using at::Float32Precision;
+
+bool is_fast(Float32Backend backend, Float32Op op) {
+  const Float32Precision precision = at::globalContext().float32Precision(backend, op);
+  return precision != Float32Precision::IEEE && precision != Float32Precision::NONE;
+}
+
+// PyTorch keeps an old and a new set of flags, and its getters throw once they disagree.
+// This setter is the one that updates both.
+void set_fast_matmul(std::optional<bool> fast) {
+  if (fast) at::globalContext().setFloat32MatmulPrecision(*fast ? "high" : "highest");
+}
+
+Precision cpu_precision() {
+  return {is_fast(Float32Backend::MKLDNN, Float32Op::MATMUL),
+          is_fast(Float32Backend::MKLDNN, Float32Op::CONV)};
+}
+
+void set_cpu_precision(const Precision& wanted) {
+  set_fast_matmul(wanted.fast_matmul);
+  if (wanted.fast_conv) {
+    at::globalContext().setFloat32Precision(
+        Float32Backend::MKLDNN, Float32Op::CONV,
+        *wanted.fast_conv ? Float32Precision::TF32 : Float32Precision::IEEE);
+  }
+}
+
+Precision cuda_precision() {
+  return {is_fast(Float32Backend::CUDA, Float32Op::MATMUL), is_fast(Float32Backend::CUDA, Float32Op::CONV),
+          at::globalContext().allowBF16ReductionCuBLAS() ==
+              at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK};
+}
+
+void set_cuda_precision(const Precision& wanted) {
+  set_fast_matmul(wanted.fast_matmul);
+  if (wanted.fast_conv) at::globalContext().setAllowTF32CuDNN(*wanted.fast_conv);
+  if (wanted.reduced_bf16_accumulation) {
+    at::globalContext().setAllowBF16ReductionCuBLAS(*wanted.reduced_bf16_accumulation);
+  }
+}
+
+Precision xpu_precision() {
+  return {is_fast(Float32Backend::MKLDNN, Float32Op::MATMUL), at::globalContext().allowTF32OneDNN()};
+}
+
+void set_xpu_precision(const Precision& wanted) {
+  set_fast_matmul(wanted.fast_matmul);
+  if (wanted.fast_conv) at::globalContext().setAllowTF32OneDNN(*wanted.fast_conv);
+}
+
+std::optional<bool> hf32(const char* owner) {
+  return device_module().flag(c10::kPrivateUse1, owner, "allow_hf32");
+}
+
+void set_hf32(const char* owner, std::optional<bool> allow) {
+  if (allow && hf32(owner)) device_module().set_flag(c10::kPrivateUse1, owner, "allow_hf32", *allow);
+}
+
+Precision npu_precision() { return {hf32("matmul"), hf32("conv")}; }
+
+void set_npu_precision(const Precision& wanted) {
+  set_hf32("matmul", wanted.fast_matmul);
+  set_hf32("conv", wanted.fast_conv);
+}
+
+Memory mps_memory() {
+  const auto& hooks = at::detail::getMPSHooks();
+  return {.allocated = hooks.getCurrentAllocatedMemory(),
+          .reserved = hooks.getDriverAllocatedMemory(),
+          .total = hooks.getRecommendedMaxMemory()};
+}
+
+constexpr std::array kVendors{
+    Vendor{.type = "cpu",
+           .reduces_float64 = true,
+           .properties = [](c10::Device) { return host_properties(); },
+           .precision = cpu_precision,
+           .set_precision = set_cpu_precision,
+           .memory = [] { return host_memory(); },
+           .reset_peak_memory = reset_host_peak_memory,
+           .empty_cache = trim_host_memory},
+    Vendor{.type = "cuda",
+           .backend = "nccl",
+           .visibility = "CUDA_VISIBLE_DEVICES",
+           .reduces_float64 = true,
+           .quiet_count = count_cuda_devices_quietly,
+           .is_started = [] { return at::detail::getCUDAHooks().hasROCM() || is_cuda_driver_started(); },
+           .properties = cuda_properties,
+           .precision = cuda_precision,
+           .set_precision = set_cuda_precision},
+    Vendor{.type = "npu",
+           .backend = "hccl",
+           .visibility = "ASCEND_RT_VISIBLE_DEVICES",
+           .precision = npu_precision,
+           .set_precision = set_npu_precision},
+    Vendor{.type = "xpu",
+           .backend = "xccl",
+           .visibility = "ZE_AFFINITY_MASK",
+           .precision = xpu_precision,
+           .set_precision = set_xpu_precision},
+    Vendor{.type = "mps",
+           .quiet_count = []() -> std::optional<int> { return at::detail::getMPSHooks().hasMPS() ? 1 : 0; },
+           .memory = mps_memory,
+           .empty_cache = [] { at::detail::getMPSHooks().emptyCache(); }},
+    Vendor{.type = "meta"},
+};
+
+}  // namespace
+
+std::span<const Vendor> vendors() { return kVendors; }
+
+const Vendor& vendor_of(std::string_view type) {
+  static constexpr Vendor kUnknown;
+  const auto* found = std::ranges::find(kVendors, type, &Vendor::type);
+  return found == kVendors.end() ? kUnknown : *found;
+}
+
+const Vendor& vendor_of(c10::DeviceType type) { return vendor_of(c10::DeviceTypeName(type, true)); }
+
+}  // namespace anypu::portable

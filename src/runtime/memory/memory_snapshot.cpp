@@ -1,0 +1,40 @@
+// The caching allocator's history and snapshots.
+
+#include "runtime/memory/memory_snapshot.h"
+
+#include "runtime/memory/caching_allocator.h"
+
+namespace anypu::runtime {
+
+void CachingAllocator::record_history(size_t most_steps, std::shared_ptr<void> (*context)()) {
+  const std::lock_guard lock(mutex_);
+  most_steps_ = most_steps;
+  gather_context_ = context;
+  while (history_.size() > most_steps_) history_.pop_front();
+}
+
+void CachingAllocator::note(const char* action, const Block& block, size_t size) {
+  if (most_steps_ == 0) return;
+  if (history_.size() == most_steps_) history_.pop_front();
+  history_.push_back(
+      {action, block.address, size, block.stream, block.context, std::chrono::system_clock::now()});
+}
+
+MemorySnapshot CachingAllocator::snapshot() const {
+  const std::lock_guard lock(mutex_);
+  MemorySnapshot snapshot{.history = history_};
+  for (const auto& [address, segment] : segments_) {
+    const Block* block = segment.first;
+    snapshot.segments.push_back(
+        {block->address, segment.size, block->stream, block->small, block->pool->id()});
+    for (; block != nullptr; block = block->next) {
+      const char* state = block->unfinished_streams > 0 ? "active_pending_free" : "active_allocated";
+      snapshot.segments.back().blocks.push_back({block->address, block->size,
+                                                 block->free ? 0 : block->requested,
+                                                 block->free ? "inactive" : state, block->context});
+    }
+  }
+  return snapshot;
+}
+
+}  // namespace anypu::runtime

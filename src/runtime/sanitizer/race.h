@@ -1,0 +1,27 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "runtime/sanitizer/ordering.h"
+
+namespace anypu::runtime {
+
+// Two uses of memory that nothing orders.
+struct Race : std::runtime_error {
+  enum class Kind {
+    kUnordered,
+    // The earlier use is of a tensor that has been freed, on the stream that allocated it or on another.
+    kReusedByOtherStream,
+    kFreedInUse,
+    // The host changed the source of an upload behind PyTorch's back.
+    kUploadChanged,
+  };
+
+  Race(Kind kind, const PastUse& earlier, const PastUse& later, const char* allocation_site);
+
+  const char* operation;
+  const char* site;
+};
+
+}  // namespace anypu::runtime

@@ -1,0 +1,163 @@
+#include "runtime/sanitizer/sanitizer.h"
+
+#include "runtime/streams/stream.h"
+
+namespace anypu::runtime {
+
+void Sanitizer::locked(const std::function<void()>& body) {
+  try {
+    const std::lock_guard lock(mutex_);
+    body();
+  } catch (const Race& race) {
+    listener_(race);
+    throw;
+  }
+}
+
+VectorClock Sanitizer::mark(const Stream& stream) {
+  const std::lock_guard lock(mutex_);
+  return ordering_.clock_of(stream);
+}
+
+void Sanitizer::stream_waits(const Stream& stream, const VectorClock& mark) {
+  const std::lock_guard lock(mutex_);
+  ordering_.clock_of(stream).join(mark);
+}
+
+void Sanitizer::host_waited(const VectorClock& mark) {
+  locked([&] {
+    ordering_.host_clock().join(mark);
+    if (const auto race = transfers_.settle()) throw Race(*race);
+  });
+}
+
+void Sanitizer::allocated(const Region& block, Pool pool, const char* site, bool blank) {
+  const std::lock_guard lock(mutex_);
+  Allocation allocation{block, pool, site, blank};
+  if (!allocation.pinned()) allocation.inherited = freed_.take(block, pool);
+  allocations_.insert_or_assign(block.begin(), std::move(allocation));
+}
+
+void Sanitizer::freed(const void* block, std::span<const Stream* const> recorded_streams) {
+  const std::lock_guard lock(mutex_);
+  auto node = allocations_.extract(block);
+  if (!node) return;
+  Allocation& allocation = node.mapped();
+  // The pinned allocator waits for transfers by itself.
+  if (allocation.pinned()) return transfers_.forget(allocation.block);
+
+  const Stream& home = *allocation.pool.first;
+  const Launch next_at_home{"", "", &home, ordering_.lane_of(home)};
+  std::vector<Leftover> leftovers = std::move(allocation.inherited);
+  for (PastUse& use : allocation.uses) {
+    if (std::ranges::count(recorded_streams, use.launch.stream) > 0) continue;
+    const bool ordered = ordering_.precedes(use.launch, next_at_home);
+    leftovers.push_back({ordered ? Race::Kind::kReusedByOtherStream : Race::Kind::kFreedInUse, std::move(use),
+                         allocation.site});
+  }
+  freed_.add(allocation.block, allocation.pool, leftovers);
+}
+
+void Sanitizer::cache_emptied(int device) {
+  const std::lock_guard lock(mutex_);
+  freed_.clear_device(device);
+}
+
+Sanitizer::Allocation* Sanitizer::find(const Region& region) {
+  const auto after = allocations_.upper_bound(region.begin());
+  if (region.empty() || after == allocations_.begin()) return nullptr;
+  Allocation& allocation = std::prev(after)->second;
+  return region.begin() < allocation.block.end() ? &allocation : nullptr;
+}
+
+void Sanitizer::check(Allocation& allocation, const PastUse& use) {
+  for (const Leftover& leftover : allocation.inherited) {
+    if (ordering_.precedes(leftover.use.launch, use.launch)) continue;
+    const Leftover reported = leftover;
+    freed_.forget(reported.use.launch);
+    allocation.inherited.clear();
+    throw Race(reported.kind, reported.use, use, reported.allocation_site);
+  }
+  for (auto earlier = allocation.uses.rbegin(); earlier != allocation.uses.rend(); ++earlier) {
+    if (!(earlier->writes || use.writes) || ordering_.precedes(earlier->launch, use.launch)) continue;
+    if (earlier->region.overlaps(use.region))
+      throw Race(Race::Kind::kUnordered, *earlier, use, allocation.site);
+  }
+}
+
+void Sanitizer::remember(Allocation& allocation, const PastUse& use, Preparation& preparation) {
+  auto& uses = allocation.uses;
+  if (allocation.pinned()) {
+    allocation.was_quiet = std::ranges::none_of(uses, [&](const PastUse& earlier) {
+      return !ordering_.is_past(earlier.launch) && earlier.region.overlaps(use.region);
+    });
+    for (auto& download : transfers_.note(use, allocation.site)) preparation.to_reveal.push_back(download);
+  }
+  // Poisoning waits for the first use: queued at the allocation, it could itself race with that use.
+  if (std::exchange(allocation.blank, false)) preparation.to_poison.push_back(allocation.block);
+  if (allocation.poisoned && allocation.poisoned->reached()) allocation.poisoned = nullptr;
+  if (allocation.poisoned) preparation.to_await.push_back(allocation.poisoned);
+
+  allocation.inherited.clear();
+  // Whatever would race with a dropped use races with this one.
+  std::erase_if(uses, [&](const PastUse& earlier) {
+    return ordering_.is_past(earlier.launch) ||
+           ((use.writes || !earlier.writes) && ordering_.precedes(earlier.launch, use.launch) &&
+            use.region.covers(earlier.region));
+  });
+  if (uses.size() >= kUsesPerAllocation) uses.erase(uses.begin(), uses.begin() + kUsesPerAllocation / 4);
+  uses.push_back(use);
+}
+
+void Sanitizer::launching(Launch launch, std::span<const Use> uses) {
+  const Stream& stream = *launch.stream;
+  Preparation preparation;
+  locked([&] {
+    launch.lane = ordering_.lane_of(stream);
+    for (const Use& use : uses) {
+      if (Allocation* allocation = find(use.region)) check(*allocation, {use, launch});
+    }
+    launch.time = ordering_.clock_of(stream).tick(launch.lane);
+    for (const Use& use : uses) {
+      if (Allocation* allocation = find(use.region)) remember(*allocation, {use, launch}, preparation);
+    }
+  });
+  prepare(stream, std::move(preparation));
+}
+
+void Sanitizer::prepare(const Stream& stream, Preparation preparation) {
+  Queue& queue = stream.queue();
+  for (auto& fence : preparation.to_await) queue.wait_for(std::move(fence));
+  if (preparation.to_poison.empty() && preparation.to_reveal.empty()) return;
+  queue.submit(
+      make_task([&queue, blocks = preparation.to_poison, downloads = std::move(preparation.to_reveal)] {
+        for (const Region& block : blocks) queue.fill(block.begin(), block.end() - block.begin(), kPoison);
+        std::ranges::for_each(downloads, &TransferWatch::Download::reveal);
+      }));
+  const auto done = queue.fence(false);
+  const std::lock_guard lock(mutex_);
+  for (const Region& block : preparation.to_poison) {
+    if (Allocation* allocation = find(block)) allocation->poisoned = done;
+  }
+}
+
+void Sanitizer::host_uses(const char* operation, const char* site, const Use& use) {
+  locked([&] {
+    if (Allocation* allocation = find(use.region)) check(*allocation, {use, {operation, site, nullptr}});
+  });
+}
+
+void Sanitizer::hold_back_download(const Stream& stream, const Region& region,
+                                   std::shared_ptr<char[]> staged) {
+  {
+    const std::lock_guard lock(mutex_);
+    const size_t lane = ordering_.lane_of(stream);
+    const Launch launch{"", "", &stream, lane, ordering_.clock_of(stream)[lane]};
+    transfers_.hold_back({{{region, true}, launch}, std::move(staged)});
+    const Allocation* allocation = find(region);
+    if (allocation != nullptr && allocation->was_quiet) return poison(region);
+  }
+  stream.queue().submit(make_task([region] { poison(region); }));
+}
+
+}  // namespace anypu::runtime

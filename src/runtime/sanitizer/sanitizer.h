@@ -1,0 +1,75 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <span>
+
+#include "runtime/sanitizer/freed_memory.h"
+#include "runtime/sanitizer/transfer_watch.h"
+#include "runtime/streams/executor.h"
+
+namespace anypu::runtime {
+
+// Finds races from the order that the program asked for, never from timing. Thread-safe.
+// Whatever finds one tells the listener and throws Race, without recording the offending use.
+class Sanitizer {
+ public:
+  // An allocation forgets its oldest unfinished uses past this many, which can hide a race but never invents
+  // one.
+  static constexpr size_t kUsesPerAllocation = 1024;
+
+  explicit Sanitizer(std::function<void(const Race&)> listener) : listener_(std::move(listener)) {}
+
+  // What a stream's work so far includes, and the two ways to come after that.
+  VectorClock mark(const Stream& stream);
+  void stream_waits(const Stream& stream, const VectorClock& mark);
+  void host_waited(const VectorClock& mark);
+
+  // Pinned memory has no stream in its pool. `blank` memory is poisoned before its first use.
+  void allocated(const Region& block, Pool pool, const char* site, bool blank);
+  void freed(const void* block, std::span<const Stream* const> recorded_streams);
+  void cache_emptied(int device);
+
+  // Call before the work is submitted. It may itself submit work to the stream.
+  void launching(Launch launch, std::span<const Use> uses);
+  void host_uses(const char* operation, const char* site, const Use& use);
+  // The download just launched went to `staged`. Its region holds poison until the host has waited for it.
+  void hold_back_download(const Stream& stream, const Region& region, std::shared_ptr<char[]> staged);
+
+ private:
+  struct Allocation {
+    Region block;
+    Pool pool;
+    const char* site;
+    bool blank;
+    std::vector<Leftover> inherited;
+    std::vector<PastUse> uses;
+    std::shared_ptr<Fence> poisoned;
+    // No other transfer of the same pinned bytes was pending at the latest launch.
+    bool was_quiet = true;
+
+    bool pinned() const { return pool.first == nullptr; }
+  };
+  // Work that has to precede a launch. It is submitted without the mutex, since submitting can block.
+  struct Preparation {
+    std::vector<Region> to_poison;
+    std::vector<std::shared_ptr<Fence>> to_await;
+    std::vector<TransferWatch::Download> to_reveal;
+  };
+
+  Allocation* find(const Region& region);
+  void check(Allocation& allocation, const PastUse& use);
+  void remember(Allocation& allocation, const PastUse& use, Preparation& preparation);
+  void prepare(const Stream& stream, Preparation preparation);
+  // Runs it under the mutex, and passes a Race to the listener on its way out.
+  void locked(const std::function<void()>& body);
+
+  const std::function<void(const Race&)> listener_;
+  std::mutex mutex_;
+  Ordering ordering_;
+  FreedMemory freed_{ordering_};
+  TransferWatch transfers_{ordering_};
+  std::map<const void*, Allocation> allocations_;
+};
+
+}  // namespace anypu::runtime

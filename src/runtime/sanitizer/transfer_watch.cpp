@@ -1,0 +1,82 @@
+#include "runtime/sanitizer/transfer_watch.h"
+
+#include <cstring>
+#include <string_view>
+
+namespace anypu::runtime {
+namespace {
+
+size_t checksum_of(const Region& region) {
+  size_t sum = 0;
+  region.for_each_run(
+      [&](char* first, size_t bytes) { sum = sum * 31 + std::hash<std::string_view>()({first, bytes}); });
+  return sum;
+}
+
+}  // namespace
+
+void poison(const Region& region) {
+  region.for_each_run([](char* first, size_t bytes) { std::memset(first, kPoison, bytes); });
+}
+
+void TransferWatch::Download::reveal() const {
+  use.region.for_each_run([&](char* first, size_t bytes) {
+    std::memcpy(first, staged.get() + (first - use.region.begin()), bytes);
+  });
+}
+
+Race TransferWatch::Upload::as_race() const {
+  const PastUse change{{use.region, true}, {"NumPy or a raw pointer", "some line since", nullptr}};
+  return {Race::Kind::kUploadChanged, use, change, allocation_site};
+}
+
+std::vector<TransferWatch::Download> TransferWatch::note(const PastUse& use, const char* allocation_site) {
+  const auto touches = [&](const PastUse& other) { return other.region.overlaps(use.region); };
+  for (auto upload = uploads_.begin(); upload != uploads_.end();) {
+    if (!touches(upload->use)) {
+      ++upload;
+      continue;
+    }
+    const Upload pending = *upload;
+    const bool changed = pending.checksum != checksum_of(pending.use.region);
+    const bool superseded =
+        use.writes || (pending.use.region == use.region && pending.use.launch.lane == use.launch.lane);
+    upload = changed || superseded ? uploads_.erase(upload) : upload + 1;
+    if (changed) throw pending.as_race();
+  }
+  if (use.writes) {
+    std::erase_if(writes_, [&](const PastUse& earlier) { return use.region.covers(earlier.region); });
+    writes_.push_back(use);
+  } else if (std::ranges::none_of(writes_, touches)) {
+    uploads_.push_back({use, checksum_of(use.region), allocation_site});
+  }
+
+  const auto needed = std::ranges::stable_partition(downloads_, std::not_fn(touches), &Download::use);
+  std::vector<Download> to_reveal(needed.begin(), needed.end());
+  downloads_.erase(needed.begin(), needed.end());
+  return to_reveal;
+}
+
+std::optional<Race> TransferWatch::settle() {
+  std::optional<Race> race;
+  std::erase_if(uploads_, [&](const Upload& upload) {
+    if (!ordering_.is_past(upload.use.launch)) return false;
+    if (!race && upload.checksum != checksum_of(upload.use.region)) race = upload.as_race();
+    return true;
+  });
+  std::erase_if(downloads_, [&](const Download& download) {
+    if (!ordering_.is_past(download.use.launch)) return false;
+    download.reveal();
+    return true;
+  });
+  std::erase_if(writes_, [&](const PastUse& use) { return ordering_.is_past(use.launch); });
+  return race;
+}
+
+void TransferWatch::forget(const Region& freed) {
+  std::erase_if(uploads_, [&](const Upload& upload) { return freed.covers(upload.use.region); });
+  std::erase_if(downloads_, [&](const Download& download) { return freed.covers(download.use.region); });
+  std::erase_if(writes_, [&](const PastUse& use) { return freed.covers(use.region); });
+}
+
+}  // namespace anypu::runtime

@@ -1,0 +1,161 @@
+#include "runtime/settings/settings.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace anypu::runtime {
+namespace {
+
+std::string read_devices(std::string_view text, Settings& settings) {
+  settings.devices = parse_number<int>(text).value_or(0);
+  if (settings.devices >= 1 && settings.devices <= kMaxDevices) return "";
+  return "a whole number from 1 to " + std::to_string(kMaxDevices);
+}
+
+std::string read_memory(std::string_view text, Settings& settings) {
+  settings.memory = parse_size(text);
+  if (settings.memory >= 2ULL << 20 && settings.memory <= 1ULL << 40) return "";
+  return "a size from 2MiB to 1TiB, such as 16GiB";
+}
+
+std::string read_chip(std::string_view text, Settings& settings) {
+  settings.chip = find_chip(text);
+  if (settings.chip != nullptr) return "";
+  std::string choices;
+  for (const Chip& chip : chips()) choices.append(choices.empty() ? "one of " : ", ").append(chip.name);
+  return choices;
+}
+
+std::string read_executor(std::string_view text, Settings& settings) {
+  const std::string name = lower(trim(text));
+  settings.on_gpu = name == "cuda";
+  return settings.on_gpu || name == "cpu" ? "" : "cpu or cuda";
+}
+
+template <bool Settings::* Member>
+std::string read_switch(std::string_view text, Settings& settings) {
+  const auto value = parse_switch(text);
+  settings.*Member = value.value_or(false);
+  return value ? "" : "1 or 0";
+}
+
+std::string read_shuffle(std::string_view text, Settings& settings) {
+  settings.shuffle_seed = parse_number<uint64_t>(text);
+  return settings.shuffle_seed ? "" : "a seed, which is a whole number from 0";
+}
+
+std::string read_allowed(std::string_view text, Settings& settings) {
+  settings.allowed.clear();
+  for (const std::string_view item : split(text, ',')) {
+    const size_t colon = std::min(item.find(':'), item.size());
+    std::string name = lower(trim(item.substr(0, colon)));
+    std::ranges::replace(name, '_', '-');
+    const auto rule = static_cast<size_t>(std::ranges::find(kRuleNames, name) - kRuleNames.begin());
+    if (rule >= kStrictRules)
+      return "cpu-fallback, documented-limit or float64-cast, each with an optional :OPERATOR";
+    settings.allowed.push_back(
+        {static_cast<Rule>(rule), std::string(trim(item.substr(std::min(colon + 1, item.size()))))});
+  }
+  return "";
+}
+
+std::string read_report(std::string_view text, Settings& settings) {
+  std::error_code ignored;
+  const auto path = std::filesystem::absolute(text, ignored);
+  settings.report = path;
+  const std::string extension = lower(path.extension().string());
+  const bool valid = text.find('\0') == std::string_view::npos &&
+                     (extension == ".json" || extension == ".html") &&
+                     std::filesystem::is_directory(path.parent_path(), ignored);
+  return valid ? "" : "a .json or .html file in a folder that exists";
+}
+
+constexpr std::array kOptions{
+    Option{"devices", "N", "how many devices there are (default: 1, or --nproc)", read_devices},
+    Option{"memory", "SIZE", "each device's memory, such as 16GiB (default: the chip's)", read_memory},
+    Option{"chip", "NAME", "Ascend910B3 (default), Ascend950, or generic for no restrictions", read_chip},
+    Option{"on", "cpu|cuda", "what the devices compute on (default: cpu)", read_executor},
+    Option{"sanitize", "", "raise on stream races, and poison fresh memory",
+           read_switch<&Settings::sanitize>},
+    Option{"shuffle", "SEED", "run queued work late, in a legal order drawn from the seed", read_shuffle},
+    Option{"strict", "", "raise on CPU fallbacks, documented limits and float64 casts",
+           read_switch<&Settings::strict>},
+    Option{"allow", "RULE[:OP]", "exempt a finding from --strict; may be repeated", read_allowed},
+    Option{"report", "FILE", "write a portability report, as .json or .html", read_report},
+};
+
+[[noreturn]] void refuse(std::string_view label, std::string_view text, std::string_view choices) {
+  throw OptionError(std::string(label) + " must be " + std::string(choices) + ", not " + quote(text));
+}
+
+int read_level(const std::string& name, int fallback, int highest, std::string_view choices) {
+  const auto text = variable(name);
+  if (!text) return fallback;
+  const int level = parse_number<int>(*text).value_or(-1);
+  if (level < 0 || level > highest) refuse(name, *text, choices);
+  return level;
+}
+
+}  // namespace
+
+bool Settings::allows(const Finding& finding) const {
+  return std::ranges::any_of(allowed, [&](const Allowance& allowance) { return allowance.matches(finding); });
+}
+
+std::string Option::variable_name() const {
+  std::string result = "ANYPU_";
+  for (const unsigned char c : name) result += static_cast<char>(std::toupper(c));
+  return result;
+}
+
+std::span<const Option> options() { return kOptions; }
+
+Settings read_settings(const OptionValues& given, std::string_view prefix) {
+  for (const auto& [name, text] : given) {
+    if (std::ranges::find(kOptions, name, &Option::name) == kOptions.end()) {
+      throw OptionError("there is no option " + quote(name));
+    }
+  }
+  Settings settings;
+  for (const Option& option : kOptions) {
+    const auto entry = given.find(std::string(option.name));
+    const bool is_given = entry != given.end();
+    const auto text = is_given ? entry->second : variable(option.variable_name());
+    if (!text) continue;
+    const std::string choices = option.read(*text, settings);
+    if (choices.empty()) continue;
+    refuse(is_given ? std::string(prefix).append(option.name) : option.variable_name(), *text, choices);
+  }
+  const bool blocking = read_level("ASCEND_LAUNCH_BLOCKING", 0, 1, "0 or 1") == 1;
+  const bool queued = read_level("TASK_QUEUE_ENABLE", 1, 2, "0, 1 or 2") != 0;
+  settings.blocking = blocking || !queued;
+  settings.allocator = parse_allocator_options(variable("PYTORCH_NPU_ALLOC_CONF").value_or(""));
+  // As with the vendor, any value counts.
+  settings.sanitize |= variable("TORCH_NPU_SANITIZER").has_value();
+  return settings;
+}
+
+int count_visible_devices(const char* list, int devices) {
+  if (list == nullptr) return devices;
+  int count = 0;
+  int previous = -1;
+  for (const std::string_view spaced : split(list, ',')) {
+    const std::string_view item = trim(spaced);
+    const std::string_view digits = item.substr(0, item.find_first_not_of("0123456789"));
+    const auto index = parse_number<int>(digits);
+    if (!index || *index >= devices) break;
+    if (*index <= previous) return 0;
+    previous = *index;
+    ++count;
+    if (digits.size() < item.size()) break;
+  }
+  return count;
+}
+
+}  // namespace anypu::runtime
