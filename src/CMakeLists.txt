@@ -1,7 +1,9 @@
 # The layers without PyTorch. They build in seconds and run under the sanitizers.
-set(core_folders base chip runtime collectives hifloat8/core corruption/core)
+include(../cmake/Chips.cmake)
+set(core_folders runtime collectives hifloat8/core corruption/core)
 add_library(anypu_core OBJECT)
 anypu_add_sources(anypu_core ${core_folders})
+target_sources(anypu_core INTERFACE $<TARGET_OBJECTS:anypu_chips>)
 target_link_libraries(anypu_core PUBLIC Threads::Threads)
 
 if(NOT ANYPU_WITH_TORCH)

@@ -12,7 +12,6 @@
 #include "npu/kernels/generator.h"
 #include "npu/launch/hold.h"
 #include "npu/planner/plan.h"
-#include "npu/rules/documented_limits.h"
 #include "runtime/streams/host_queue.h"
 
 namespace anypu::bindings {
@@ -38,12 +37,12 @@ void bind_npu_lifetime(py::module_& module) {
 }
 
 void bind_npu_devices(py::module_& module) {
-  py::class_<runtime::Chip>(module, "Chip")
-      .def_readonly("name", &runtime::Chip::name)
-      .def_readonly("l2_cache", &runtime::Chip::l2_cache)
-      .def_readonly("cube_cores", &runtime::Chip::cube_cores)
-      .def_readonly("vector_cores", &runtime::Chip::vector_cores)
-      .def_readonly("soc_version", &runtime::Chip::soc_version);
+  py::class_<chip::Chip>(module, "Chip")
+      .def_readonly("name", &chip::Chip::name)
+      .def_readonly("l2_cache", &chip::Chip::l2_cache)
+      .def_readonly("cube_cores", &chip::Chip::cube_cores)
+      .def_readonly("vector_cores", &chip::Chip::vector_cores)
+      .def_readonly("soc_version", &chip::Chip::soc_version);
   module.def("chip", &npu::chip, py::return_value_policy::reference);
   module.def("capacity", [] { return Runtime::settings().capacity(); });
   module.def("allows_hf32", &npu::allows_hf32);
@@ -73,11 +72,6 @@ void bind_npu_test_aids(py::module_& module) {
       .def("release", &npu::Hold::release);
   module.def("allow_running_on_caller", &runtime::allow_running_on_caller);
   module.def("races", [] { return Runtime::get().races(); });
-  module.def("documented_limits", [] {
-    std::vector<std::tuple<std::string_view, std::string_view, std::string_view>> rows;
-    for (const auto& row : npu::documented_limits()) rows.emplace_back(row.operation, row.limit, row.source);
-    return rows;
-  });
   module.def("dispatch_counters", [] {
     const npu::DispatchCounters& counters = npu::dispatch_counters();
     return std::map<std::string, int64_t>{{"plans_from_shapes", counters.plans_from_shapes},

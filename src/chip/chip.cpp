@@ -1,79 +1,155 @@
 #include "chip/chip.h"
 
-#include <array>
+#include <algorithm>
+#include <variant>
 
 #include "base/text.h"
+#include "chip/folders.h"
+#include "chip/value.h"
 
-namespace anypu::runtime {
+namespace anypu::chip {
 namespace {
 
-constexpr std::string_view kReducedTypes = "int8 int16 int32 int64 float16 bfloat16 float32";
+// What says something of the folder itself, and so is not inherited.
+struct Standing {
+  std::string_view inherits;
+  std::string_view aliases;
+  bool is_default = false;
+  // It only holds what several chips share.
+  bool is_family = false;
+};
 
-constexpr CollectiveRules hccl_reducing(std::string_view types) {
-  return {.moved_types =
-              "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 "
-              "float8_e4m3fn float8_e5m2",
-          .reduced_types = types,
-          .widened_types = "bool uint8",
-          .reductions = "SUM PRODUCT MIN MAX AVG PREMUL_SUM",
-          .strided = false,
-          .any_source = false,
-          .tags = false};
+using Field = std::variant<bool*, int*, uint64_t*, std::string_view*>;
+using Fields = std::map<std::string, Field, std::less<>>;
+
+Fields fields_of(Standing& standing) {
+  return {{"inherits", &standing.inherits},
+          {"aliases", &standing.aliases},
+          {"is_default", &standing.is_default},
+          {"is_family", &standing.is_family}};
 }
 
-constexpr CollectiveRules kLccl{
-    .operations = "all_reduce broadcast all_gather reduce_scatter barrier",
-    .moved_types = "bool int8 int16 int32 int64 uint8 float16 bfloat16 float32 float64",
-    .reduced_types = kReducedTypes,
-    .reductions = "SUM PRODUCT MIN MAX",
-    .strided = false,
-    .uneven = false};
+Fields fields_of(Chip& chip) {
+  Fields fields{{"casts_to_float64", &chip.casts_to_float64},
+                {"has_channels_last", &chip.has_channels_last},
+                {"has_kernel_list", &chip.has_kernel_list},
+                {"always_casts_formats", &chip.always_casts_formats},
+                {"memory", &chip.memory},
+                {"l2_cache", &chip.l2_cache},
+                {"cube_cores", &chip.cube_cores},
+                {"vector_cores", &chip.vector_cores},
+                {"soc_version", &chip.soc_version},
+                {"allocation_padding", &chip.allocation_padding}};
+  const auto add_back_end = [&](const std::string& name, CollectiveRules& rules) {
+    fields.insert({{name + ".operations", &rules.operations},
+                   {name + ".moved_types", &rules.moved_types},
+                   {name + ".reduced_types", &rules.reduced_types},
+                   {name + ".widened_types", &rules.widened_types},
+                   {name + ".reductions", &rules.reductions},
+                   {name + ".strided", &rules.strided},
+                   {name + ".uneven", &rules.uneven},
+                   {name + ".any_source", &rules.any_source},
+                   {name + ".tags", &rules.tags}});
+  };
+  add_back_end("hccl", chip.hccl);
+  add_back_end("lccl", chip.lccl);
+  return fields;
+}
 
-constexpr std::array kChips{
-    Chip{.name = "Ascend910B3",
-         .memory = 64ULL << 30,
-         .l2_cache = 192ULL << 20,
-         .cube_cores = 20,
-         .vector_cores = 40,
-         .soc_version = 223,
-         .allocation_padding = 32,
-         .hccl = hccl_reducing(kReducedTypes),
-         .lccl = kLccl},
-    Chip{.name = "Ascend950",
-         .always_casts_formats = true,
-         .memory = 128ULL << 30,
-         .l2_cache = 128ULL << 20,
-         .cube_cores = 32,
-         .vector_cores = 64,
-         .soc_version = 260,
-         .allocation_padding = 32,
-         .hccl = hccl_reducing("int8 int16 int32 int64 uint64 float16 bfloat16 float32 float64"),
-         .lccl = kLccl},
-    Chip{.name = "generic",
-         .casts_to_float64 = true,
-         .has_channels_last = true,
-         .has_exotic_dtypes = true,
-         .has_kernel_list = false,
-         .memory = 64ULL << 30,
-         .l2_cache = 0,
-         .cube_cores = 1,
-         .vector_cores = 1,
-         .soc_version = -1,
-         .allocation_padding = 0},
+struct FactReader {
+  void operator()(bool* field) const { *field = required(parse_switch(row["value"]), "yes or no"); }
+  void operator()(int* field) const { *field = required(parse_number<int>(row["value"]), "a whole number"); }
+  void operator()(uint64_t* field) const { *field = required(parse_size(row["value"]), "a size"); }
+  void operator()(std::string_view* field) const {
+    *field = row["value"];
+    if (row["fact"].ends_with("_types")) read_dtypes(row, "value");
+  }
+
+  template <typename Kind>
+  Kind required(std::optional<Kind> value, const char* kind) const {
+    if (!value) row.refuse(std::string(row["fact"]) + " must be " + kind + ", not " + quote(row["value"]));
+    return *value;
+  }
+
+  const Row& row;
 };
+
+bool read_fact(const Row& row, const Fields& fields) {
+  const auto field = fields.find(row["fact"]);
+  if (field != fields.end()) std::visit(FactReader{row}, field->second);
+  return field != fields.end();
+}
+
+Standing read_standing(const std::vector<Row>& own_rows) {
+  Standing standing;
+  Chip unused;
+  const Fields own = fields_of(standing), inherited = fields_of(unused);
+  for (const Row& row : own_rows) {
+    if (!read_fact(row, own) && !read_fact(row, inherited))
+      row.refuse("there is no fact " + quote(row["fact"]));
+  }
+  return standing;
+}
+
+Chip read_chip(std::string_view name, const std::vector<Row>& rows, const Row& first_own) {
+  Chip chip{.name = name};
+  const Fields fields = fields_of(chip);
+  for (const Row& row : rows) read_fact(row, fields);
+  for (const std::string fact : {"memory", "l2_cache", "cube_cores", "vector_cores", "soc_version"}) {
+    if (std::ranges::find(rows, fact, &Row::key) == rows.end())
+      first_own.refuse("the chip neither gives nor inherits its " + fact);
+  }
+  return chip;
+}
+
+std::vector<std::string_view> names_of(const Chip& chip) {
+  std::vector<std::string_view> names = words_of(chip.aliases);
+  names.push_back(chip.name);
+  return names;
+}
+
+std::string plain_spelling(std::string_view name) {
+  std::string spelling = lower(trim(name));
+  std::erase_if(spelling, [](char c) { return c == ' ' || c == '-' || c == '_'; });
+  return spelling.starts_with("ascend") ? spelling.substr(6) : spelling;
+}
 
 }  // namespace
 
-std::span<const Chip> chips() { return kChips; }
+std::vector<Chip> read_chips(const Folders& folders) {
+  std::vector<Chip> all;
+  bool has_default = false;
+  for (const std::string_view name : folders.names()) {
+    const std::vector<Row> own = folders.own_rows(name, "chip");
+    if (own.empty()) throw DataError(std::string(name) + "/chip.tsv: it has no rows");
+    const Standing standing = read_standing(own);
+    if (standing.is_family) continue;
+    Chip chip = read_chip(name, folders.rows(name, "chip"), own.front());
+    chip.aliases = standing.aliases;
+    for (const std::string_view taken : names_of(chip)) {
+      if (const Chip* other = find_chip(taken, all))
+        own.front().refuse(quote(taken) + " already names " + std::string(other->name));
+    }
+    if (standing.is_default && has_default)
+      own.front().refuse(std::string(all.front().name) + " is already the default");
+    has_default |= standing.is_default;
+    all.insert(standing.is_default ? all.begin() : all.end(), chip);
+  }
+  if (!has_default) throw DataError("no chip.tsv has is_default");
+  return all;
+}
 
-const Chip* find_chip(std::string_view name) {
-  std::string wanted = lower(trim(name));
-  std::erase_if(wanted, [](char c) { return c == ' ' || c == '-' || c == '_'; });
-  for (const Chip& chip : kChips) {
-    const std::string known = lower(chip.name);
-    if (known == wanted || known == "ascend" + wanted) return &chip;
+std::span<const Chip> chips() {
+  static const auto& all = *new std::vector(read_chips(installed_folders()));
+  return all;
+}
+
+const Chip* find_chip(std::string_view name, std::span<const Chip> among) {
+  const std::string wanted = plain_spelling(name);
+  for (const Chip& chip : among) {
+    if (std::ranges::count(names_of(chip), wanted, plain_spelling) > 0) return &chip;
   }
   return nullptr;
 }
 
-}  // namespace anypu::runtime
+}  // namespace anypu::chip

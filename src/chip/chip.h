@@ -3,8 +3,9 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <vector>
 
-namespace anypu::runtime {
+namespace anypu::chip {
 
 // What a collective back end accepts. Lists hold names between spaces, and an empty one allows everything.
 struct CollectiveRules {
@@ -20,32 +21,39 @@ struct CollectiveRules {
   bool tags = true;
 };
 
-// What a program can observe of a card. Differences between chips are data here, never branches on a name.
+// What a program can observe of a card: the rows of data/chips/NAME/chip.tsv. Differences between chips are
+// data there, never branches on a name.
 struct Chip {
   std::string_view name;
-  // A card has none of these three.
-  bool casts_to_float64 = false;
-  bool has_channels_last = false;
-  bool has_exotic_dtypes = false;
-  // Whether the vendor's list of kernels and its documented limits apply.
-  bool has_kernel_list = true;
+  // Other names for it, between spaces.
+  std::string_view aliases;
+  bool casts_to_float64 = true;
+  bool has_channels_last = true;
+  // Whether an operator that kernels.tsv leaves out falls back to the CPU, and the vendor's package has its
+  // limits.
+  bool has_kernel_list = false;
   // It casts to private storage formats without being allowed to.
   bool always_casts_formats = false;
-  uint64_t memory;
-  uint64_t l2_cache;
-  int cube_cores;
-  int vector_cores;
-  int soc_version;
+  uint64_t memory = 0;
+  uint64_t l2_cache = 0;
+  int cube_cores = 0;
+  int vector_cores = 0;
+  int soc_version = 0;
   // Added to every request before it is rounded.
-  uint64_t allocation_padding;
+  uint64_t allocation_padding = 0;
   CollectiveRules hccl;
   CollectiveRules lccl;
 };
 
-// The default comes first.
+class Folders;
+
+// The folders that are not families, the default first. Throws DataError.
+std::vector<Chip> read_chips(const Folders& folders);
+
+// Those of installed_folders(). Thread-safe.
 std::span<const Chip> chips();
 
 // Ignores case, spaces, dashes and a missing "Ascend". Null if there is no such chip.
-const Chip* find_chip(std::string_view name);
+const Chip* find_chip(std::string_view name, std::span<const Chip> among = chips());
 
-}  // namespace anypu::runtime
+}  // namespace anypu::chip

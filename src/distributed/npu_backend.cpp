@@ -162,7 +162,7 @@ class TransferWork final : public StreamWork {
   const collectives::Mailbox::Handle transfer_;
 };
 
-Rules npu_rules(const char* name, runtime::CollectiveRules runtime::Chip::* limits) {
+Rules npu_rules(const char* name, chip::CollectiveRules chip::Chip::* limits) {
   TORCH_CHECK(npu::is_enabled(), name, " needs the npu device, which is not switched on");
   return {name, npu::kNpu, npu::chip().*limits};
 }
@@ -229,7 +229,7 @@ void NpuBackend::drain() {
 }
 
 HcclBackend::HcclBackend(GroupSpec spec, const Options& options)
-    : NpuBackend(std::move(spec), npu_rules("hccl", &runtime::Chip::hccl),
+    : NpuBackend(std::move(spec), npu_rules("hccl", &chip::Chip::hccl),
                  c10::make_intrusive<Options>(options)) {
   static_cast<Options&>(*getBackendOptions()).is_high_priority_stream = false;
   if (options.op_timeout.count() > 0) setTimeout(options.op_timeout);
@@ -245,6 +245,6 @@ std::string HcclBackend::communicator_name() {
 }
 
 LcclBackend::LcclBackend(GroupSpec spec)
-    : NpuBackend(std::move(spec), npu_rules("lccl", &runtime::Chip::lccl)) {}
+    : NpuBackend(std::move(spec), npu_rules("lccl", &chip::Chip::lccl)) {}
 
 }  // namespace anypu::distributed

@@ -73,7 +73,7 @@ DataType engine_type(at::ScalarType dtype) {
   return DataType::kBytes;
 }
 
-Rules::Rules(std::string backend, c10::DeviceType device_type, const runtime::CollectiveRules& limits)
+Rules::Rules(std::string backend, c10::DeviceType device_type, const chip::CollectiveRules& limits)
     : backend_(std::move(backend)), device_type_(device_type), limits_(limits) {}
 
 void Rules::check_operation(const char* operation) const {

@@ -14,11 +14,11 @@ collectives::DataType engine_type(at::ScalarType dtype);
 // What one back end accepts, and how it words a refusal. Checks throw at the call, before anything is sent.
 class Rules {
  public:
-  Rules(std::string backend, c10::DeviceType device_type, const runtime::CollectiveRules& limits);
+  Rules(std::string backend, c10::DeviceType device_type, const chip::CollectiveRules& limits);
 
   const std::string& backend() const { return backend_; }
   c10::DeviceType device_type() const { return device_type_; }
-  const runtime::CollectiveRules& limits() const { return limits_; }
+  const chip::CollectiveRules& limits() const { return limits_; }
 
   void check_operation(const char* operation) const;
   // A tensor that a card would use where it lies.
@@ -42,7 +42,7 @@ class Rules {
 
   std::string backend_;
   c10::DeviceType device_type_;
-  runtime::CollectiveRules limits_;
+  chip::CollectiveRules limits_;
 };
 
 }  // namespace anypu::distributed

@@ -36,6 +36,6 @@ inline bool on_gpu() { return runtime::Runtime::settings().on_gpu; }
 // Where an npu device's memory lies and its kernels run: the CPU, or one of the GPUs.
 c10::Device kernel_device(int index);
 
-inline const runtime::Chip& chip() { return *runtime::Runtime::settings().chip; }
+inline const chip::Chip& chip() { return *runtime::Runtime::settings().chip; }
 
 }  // namespace anypu::npu

@@ -1,6 +1,8 @@
-// The limits that the vendor enforces in code. docs/card-rules.md gives each one's source.
+// What the facts of chip.tsv change in PyTorch's operators, and what no chip can hold.
 
 #include "npu/rules/enforced_rules.h"
+
+#include <bitset>
 
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/clone_native.h>
@@ -15,6 +17,8 @@
 #include "npu/handles.h"
 #include "npu/planner/planner.h"
 #include "npu/planner/registration.h"
+#include "npu/rules/arguments.h"
+#include "npu/rules/operator_rules.h"
 
 namespace anypu::npu {
 namespace {
@@ -36,11 +40,20 @@ struct InheritingFormat<Composite> {
   }
 };
 
-bool is_exotic(at::ScalarType dtype) {
-  const bool sub_byte = (dtype >= at::ScalarType::UInt1 && dtype <= at::ScalarType::UInt7) ||
-                        (dtype >= at::ScalarType::Int1 && dtype <= at::ScalarType::Int7);
-  return sub_byte || c10::isBitsType(dtype) || c10::isQIntType(dtype) || dtype == at::kFloat8_e4m3fnuz ||
-         dtype == at::kFloat8_e5m2fnuz;
+using DtypeSet = std::bitset<static_cast<size_t>(at::ScalarType::Undefined)>;
+
+DtypeSet dtypes_that_the_chip_lacks() {
+  DtypeSet lacking;
+  for (const chip::CallRule* rule :
+       rulebook().rules_for(kCreatingOperator.name, kCreatingOperator.overload_name)) {
+    for (size_t code = 0; code < lacking.size() && rule->effect == chip::Effect::kRaises; ++code) {
+      const auto arguments = [code](std::string_view name) {
+        return name == "dtype" ? chip::Value(dtype_name(static_cast<at::ScalarType>(code))) : chip::kUnknown;
+      };
+      if (rule->complaint(arguments)) lacking.set(code);
+    }
+  }
+  return lacking;
 }
 
 at::Tensor cast_without_float64(const at::Tensor& self, at::ScalarType dtype, bool non_blocking, bool copy,
@@ -84,7 +97,8 @@ const OnEnable kRegisterEnforcedRules([] {
 }  // namespace
 
 void check_chip_can_create(at::ScalarType dtype, MemoryFormat format) {
-  TORCH_CHECK(chip().has_exotic_dtypes || !is_exotic(dtype), chip().name, " has no data type for ", dtype,
+  static const DtypeSet lacking = dtypes_that_the_chip_lacks();
+  TORCH_CHECK(!lacking.test(static_cast<size_t>(dtype)), chip().name, " has no data type for ", dtype,
               ops_error(ErrorCode::kNotSupported));
   const bool channels_last =
       format == at::MemoryFormat::ChannelsLast || format == at::MemoryFormat::ChannelsLast3d;

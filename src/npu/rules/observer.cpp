@@ -1,75 +1,30 @@
 #include "npu/rules/observer.h"
 
-#include <sstream>
+#include <map>
 #include <unordered_set>
 
-#include <c10/util/ScopeExit.h>
-
 #include "npu/device/pinned_memory.h"
-#include "npu/findings/findings.h"
 #include "npu/findings/source_line.h"
 #include "npu/launch/launch.h"
 #include "npu/planner/planner.h"
 #include "npu/planner/registration.h"
-#include "npu/rules/documented_limits.h"
+#include "npu/rules/arguments.h"
+#include "npu/rules/verdict.h"
 
 namespace anypu::npu {
 namespace {
 
 using c10::DispatchKey;
 
-// How many enclosing operators have a kernel of their own on a card. What they call here is not the card's
-// concern.
-constinit thread_local int enclosing_card_kernels = 0;
-
-bool checks_card() { return collecting_findings() && chip().has_kernel_list; }
-
-bool card_has_kernel(const c10::OperatorHandle& op) {
-  static const auto& listed = *[] {
-    std::istringstream names(
-#include "npu/rules/ascend_kernels.inc"
-    );
-    auto* all = new std::unordered_set<std::string>();
-    for (std::string name; names >> name;) all->insert("aten::" + name);
-    return all;
-  }();
-  const std::string& name = op.operator_name().name;
-  if (!name.starts_with("aten::")) return op.hasKernelForDispatchKey(DispatchKey::PrivateUse1);
-  // In-place and functional forms are generated from one another.
-  const std::string other_form = name.ends_with('_') ? name.substr(0, name.size() - 1) : name + "_";
-  const bool ours_alone =
-      op.hasKernelForDispatchKey(DispatchKey::PrivateUse1) && !op.hasKernelForDispatchKey(DispatchKey::CPU);
-  return ours_alone || listed.contains(name) || listed.contains(other_form);
-}
-
-template <typename Visit>
-void for_each_tensor(c10::ArrayRef<c10::IValue> arguments, Visit visit) {
-  for (size_t index = 0; index < arguments.size(); ++index) {
-    const c10::IValue& argument = arguments[index];
-    for (const c10::IValue& value : argument.isList() ? argument.toListRef() : c10::ArrayRef(argument)) {
-      if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor(), index);
-    }
-  }
-}
-
 class Observer final : public c10::OperatorKernel {
  public:
   // A composite is gone by the time the dispatcher reaches BackendSelect, so it is observed in its own place.
-  Observer(const c10::OperatorHandle& op, bool composite)
-      : name_(intern(c10::toString(op.operator_name()))),
-        composite_(composite),
-        on_card_(card_has_kernel(op)) {
-    for (const DocumentedLimit& limit : documented_limits()) {
-      if (checks_card() && limit.operation == name_) limits_.push_back(&limit);
-    }
-  }
-
-  bool has_limits() const { return !limits_.empty(); }
+  Observer(const c10::OperatorHandle& op, bool composite, std::optional<OperatorRules> rules)
+      : name_(intern(c10::toString(op.operator_name()))), composite_(composite), rules_(std::move(rules)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     inspect(op.schema(), torch::jit::last(*stack, op.schema().arguments().size()));
-    enclosing_card_kernels += on_card_ ? 1 : 0;
-    const auto leave = c10::make_scope_exit([this] { enclosing_card_kernels -= on_card_ ? 1 : 0; });
+    const CardKernelScope scope(rules_ && rules_->on_card);
     if (composite_) return op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
     op.redispatchBoxed(
         keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect), stack);
@@ -83,13 +38,8 @@ class Observer final : public c10::OperatorKernel {
       on_device |= tensor.is_privateuseone();
       has_pinned |= has_pinned_storage(tensor);
     });
-    if (on_device && enclosing_card_kernels == 0 && !computing_shapes()) {
-      for (const DocumentedLimit* limit : limits_) {
-        if (!limit->crossed(arguments)) continue;
-        note_finding(runtime::Rule::kDocumentedLimit, name_,
-                     c10::str(limit->limit, " (", limit->source, ")"));
-      }
-    }
+    if (on_device && rules_ && !CardKernelScope::is_entered() && !computing_shapes())
+      Verdict(*rules_, schema, arguments).deliver(schema, arguments);
     // A transfer declares its pinned side itself.
     if (!has_pinned || composite_ || (on_device && schema.name().ends_with("copy_"))) return;
     runtime::Sanitizer* sanitizer = runtime::Runtime::sanitizer();
@@ -104,8 +54,8 @@ class Observer final : public c10::OperatorKernel {
 
   const char* name_;
   bool composite_;
-  bool on_card_;
-  std::vector<const DocumentedLimit*> limits_;
+  // Empty if only the sanitizer needs to see it.
+  std::optional<OperatorRules> rules_;
 };
 
 bool touches_only_metadata(const c10::OperatorHandle& op) {
@@ -119,41 +69,48 @@ bool touches_only_metadata(const c10::OperatorHandle& op) {
   return is_view || op.hasTag(at::Tag::inplace_view) || kQueries.contains(schema.name());
 }
 
+// Empty unless the operator has rules that no plan checks, or hides calls that a card would not make.
+std::optional<OperatorRules> rules_to_observe(const c10::OperatorHandle& op, bool composite) {
+  if (!checks_calls() || is_planned(op)) return std::nullopt;
+  OperatorRules rules(op);
+  // The vendor writes some overloads of a composite itself, and leaves others to PyTorch.
+  const bool runs_whole = rules.on_card && (!composite || rules.is_singled_out);
+  if (rules.rules.empty() && (!runs_whole || touches_only_metadata(op))) return std::nullopt;
+  return rules;
+}
+
 }  // namespace
 
 void observe_operators() {
-  if (!checks_card() && !runtime::Runtime::settings().sanitize) return;
+  const bool sanitizes = runtime::Runtime::settings().sanitize;
+  if (!checks_calls() && !sanitizes) return;
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   std::map<std::pair<std::string, DispatchKey>, torch::Library*> libraries;
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);
     const std::string scope(name.getNamespace().value_or(""));
-    if (!op || (scope != "aten" && scope != "npu")) continue;
-    if (op->hasKernelForDispatchKey(DispatchKey::BackendSelect) || touches_only_metadata(*op)) continue;
+    if (!op || (scope != "aten" && scope != "npu") || name == kCreatingOperator) continue;
 
     const bool composite = op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
                            !op->hasKernelForDispatchKey(DispatchKey::PrivateUse1);
-    if (composite && !Observer(*op, true).has_limits()) continue;
+    const std::optional<OperatorRules> rules = rules_to_observe(*op, composite);
+    if (!rules && (!sanitizes || composite || touches_only_metadata(*op))) continue;
+    if (op->hasKernelForDispatchKey(DispatchKey::BackendSelect)) {
+      if (rules && !rules->rules.empty())
+        TORCH_WARN(rules->rules[0]->row.origin(), " is not checked: ", name, " cannot be observed.");
+      continue;
+    }
     for (const DispatchKey key : composite
                                      ? std::vector{DispatchKey::PrivateUse1, DispatchKey::AutogradPrivateUse1}
                                      : std::vector{DispatchKey::BackendSelect}) {
       torch::Library*& library = libraries[{scope, key}];
       if (library == nullptr) library = &kernel_library(scope.c_str(), key);
-      library->impl(c10::toString(name).c_str(),
-                    torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Observer>(*op, composite)));
+      library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(
+                                                     std::make_unique<Observer>(*op, composite, rules)));
     }
   }
 }
 
-void note_if_fallback(const OperatorInfo& info) {
-  if (!checks_card() || enclosing_card_kernels > 0 || card_has_kernel(info.op)) return;
-  // A card runs the composite kernel where there is one.
-  if (info.op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
-      info.op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
-    return;
-  }
-  note_finding(runtime::Rule::kCpuFallback, info.name,
-               "The vendor lists no kernel, so a card would run it on the CPU.");
-}
+void note_if_fallback(const OperatorInfo& info) { Verdict(info, {}).deliver(info.schema, {}); }
 
 }  // namespace anypu::npu

@@ -25,10 +25,11 @@ std::string read_memory(std::string_view text, Settings& settings) {
 }
 
 std::string read_chip(std::string_view text, Settings& settings) {
-  settings.chip = find_chip(text);
+  settings.chip = chip::find_chip(text);
   if (settings.chip != nullptr) return "";
   std::string choices;
-  for (const Chip& chip : chips()) choices.append(choices.empty() ? "one of " : ", ").append(chip.name);
+  for (const chip::Chip& chip : chip::chips())
+    choices.append(choices.empty() ? "one of " : ", ").append(chip.name);
   return choices;
 }
 

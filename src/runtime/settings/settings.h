@@ -19,7 +19,7 @@ inline constexpr int kMaxDevices = 32;
 // How the device was asked to behave.
 struct Settings {
   int devices = 1;
-  const Chip* chip = &chips().front();
+  const chip::Chip* chip = &chip::chips().front();
   std::optional<uint64_t> memory;
   bool on_gpu = false;
   // ASCEND_LAUNCH_BLOCKING=1 or TASK_QUEUE_ENABLE=0: operators finish before their call returns.

@@ -96,16 +96,17 @@ LIMITS = [
     (lambda: t(2).nanquantile(0.5), None),
     (lambda: torch.fft.fftshift(t(2)), None),
 ]
-ROWS = list(zip(C.npu.documented_limits(), LIMITS, strict=True))
+ROWS = list(zip(C.npu.chip_rows(C.npu.chip().name, "limits"), LIMITS, strict=True))
 
 
-@pytest.mark.parametrize(("row", "calls"), ROWS, ids=[row[0] for row, _ in ROWS])
+@pytest.mark.parametrize(("row", "calls"), ROWS, ids=[row["operator"] for row, _ in ROWS])
 def test_a_documented_limit(row, calls):
-    (operator, limit, source), (crosses, comes_close) = row, calls
-    with pytest.raises(RuntimeError, match=re.escape(f"{operator}: {limit} ({source})")):
-        crosses()
-    if comes_close:
-        comes_close()
+    crosses, comes_close = calls
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=re.escape("{operator}: {limit} ({source})".format(**row))):
+            crosses()
+        if comes_close:
+            comes_close()
 
 
 @pytest.mark.parametrize("call", [torch.lgamma, torch.linalg.cholesky, torch.mode, torch.poisson])

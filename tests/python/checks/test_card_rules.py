@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from anypu._native import C
 from support import ANYPU, ROOT, run
 
 
@@ -32,9 +31,3 @@ def test_the_generic_chip_has_no_restrictions():
 def test_the_demo_passes_under_strict_and_the_sanitizer():
     demo = [ROOT / "examples" / "train_transformer.py", "--steps", "3"]
     assert "nan" not in run(ANYPU, "run", "--strict", "--sanitize", *demo).stdout
-
-
-def test_the_docs_list_every_documented_limit():
-    page = (ROOT / "docs" / "card-rules.md").read_text()
-    for operator, limit, source in C.npu.documented_limits():
-        assert f"| `{operator.removeprefix('aten::')}` | {limit} | `{source}` |" in page

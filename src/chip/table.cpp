@@ -1,0 +1,61 @@
+#include "chip/table.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "base/text.h"
+
+namespace anypu::chip {
+
+std::string_view Row::operator[](std::string_view column) const {
+  return cells.at(std::ranges::find(table->columns, column) - table->columns.begin());
+}
+
+std::string Row::key() const { return joined(std::span(cells).first(table->key_columns)); }
+
+std::string Row::origin() const { return std::string(path) + ":" + std::to_string(line); }
+
+void Row::refuse(std::string_view problem) const { throw DataError(origin().append(": ").append(problem)); }
+
+std::vector<Row> read_rows(const Table& table, const DataFile& file) {
+  std::vector<Row> rows;
+  std::unordered_set<std::string> keys;
+  bool has_header = false;
+  int line = 0;
+  for (const std::string_view text : split(file.text, '\n')) {
+    ++line;
+    if (trim(text).empty() || text.starts_with('#')) continue;
+    Row row{&table, split(text, '\t'), file.path, line};
+    for (std::string_view& cell : row.cells) cell = trim(cell);
+    if (!has_header) {
+      if (row.cells != table.columns) row.refuse("the columns must be " + joined(table.columns));
+      has_header = true;
+      continue;
+    }
+    if (row.cells.size() != table.columns.size()) {
+      row.refuse("expected " + std::to_string(table.columns.size()) + " cells between tabs (" +
+                 joined(table.columns) + "), but there are " + std::to_string(row.cells.size()));
+    }
+    for (size_t i = 0; i < row.cells.size(); ++i) {
+      const bool required = i < table.key_columns || i + 1 == row.cells.size();
+      if (required && row.cells[i].empty()) row.refuse("the row has no " + std::string(table.columns[i]));
+    }
+    if (!keys.insert(row.key()).second) row.refuse("there is already a row for " + quote(row.key()));
+    rows.push_back(std::move(row));
+  }
+  return rows;
+}
+
+std::vector<std::string_view> words_of(std::string_view cell) {
+  std::vector<std::string_view> words = split(cell, ' ');
+  std::erase(words, "");
+  return words;
+}
+
+std::string joined(std::span<const std::string_view> words) {
+  std::string text;
+  for (const std::string_view word : words) text.append(text.empty() ? "" : ", ").append(word);
+  return text;
+}
+
+}  // namespace anypu::chip

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace anypu::chip {
+
+// A mistake in a chip's data. The message starts with the file, and the line if there is one.
+struct DataError : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+// One table of one chip. Rows borrow its path and its text.
+struct DataFile {
+  // Ends in CHIP/TABLE.tsv.
+  std::string_view path;
+  std::string_view text;
+};
+
+struct Table {
+  std::string_view name;
+  // The last is the source, which every row must give.
+  std::vector<std::string_view> columns;
+  // How many of the first columns tell one row from another.
+  size_t key_columns;
+};
+
+struct Row {
+  // The cell of that column, without outer spaces.
+  std::string_view operator[](std::string_view column) const;
+  std::string key() const;
+  // "FILE:LINE".
+  std::string origin() const;
+  [[noreturn]] void refuse(std::string_view problem) const;
+
+  const Table* table;
+  std::vector<std::string_view> cells;
+  std::string_view path;
+  int line;
+};
+
+// Skips blank lines and those that start with '#'. The first other line names the columns. Throws DataError.
+std::vector<Row> read_rows(const Table& table, const DataFile& file);
+
+// The words of a cell.
+std::vector<std::string_view> words_of(std::string_view cell);
+std::string joined(std::span<const std::string_view> words);
+
+}  // namespace anypu::chip

@@ -1,0 +1,58 @@
+#include "npu/rules/arguments.h"
+
+#include <ATen/core/Tensor.h>
+
+namespace anypu::npu {
+namespace {
+
+double size_if_known(const c10::SymInt& size) {
+  return size.maybe_as_int() ? static_cast<double>(*size.maybe_as_int()) : chip::kUnknown;
+}
+
+chip::Value describe_tensor(const at::Tensor& tensor) {
+  if (!tensor.defined()) return chip::Absent();
+  // The 2 of `x * 2` is a number to the user and to a card, and no int64 tensor.
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return chip::kUnknown;
+  chip::TensorFacts facts{dtype_name(tensor.scalar_type()), std::vector(tensor.dim(), chip::kUnknown),
+                          tensor.requires_grad()};
+  if (!tensor.is_nested()) std::ranges::transform(tensor.sym_sizes(), facts.shape.begin(), size_if_known);
+  return facts;
+}
+
+chip::Value describe_argument(const c10::IValue& value) {
+  if (value.isNone()) return chip::Absent();
+  if (value.isTensor()) return describe_tensor(value.toTensor());
+  if (value.isString()) return std::string(value.toStringView());
+  if (value.isInt() || value.isDouble() || value.isBool()) return value.toScalar().toDouble();
+  if (!value.isList()) return chip::kUnknown;
+  chip::ValueList list;
+  std::ranges::transform(value.toListRef(), std::back_inserter(list), describe_argument);
+  return list;
+}
+
+bool takes_dtype(const c10::Argument& argument) {
+  const c10::TypePtr& type = argument.real_type();
+  const auto* optional = type->castRaw<c10::OptionalType>();
+  return (optional != nullptr ? optional->getElementType() : type)->kind() == c10::TypeKind::ScalarTypeType;
+}
+
+}  // namespace
+
+std::string dtype_name(c10::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
+
+chip::Arguments arguments_by_name(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> values) {
+  return [&schema, values](std::string_view name) -> chip::Value {
+    if (const auto index = schema.argumentIndexWithName(name)) {
+      const c10::IValue& value = values[*index];
+      if (value.isInt() && takes_dtype(schema.arguments()[*index])) return dtype_name(value.toScalarType());
+      return describe_argument(value);
+    }
+    chip::ValueList tensors;
+    for_each_tensor(values, [&](const at::Tensor& tensor, size_t /*index*/) {
+      if (!tensor.unsafeGetTensorImpl()->is_wrapped_number()) tensors.push_back(describe_tensor(tensor));
+    });
+    return tensors;
+  };
+}
+
+}  // namespace anypu::npu
