@@ -10,9 +10,9 @@ if(NOT ANYPU_WITH_TORCH)
   return()
 endif()
 
-# libanypu: everything but the bindings. Loading it switches nothing on.
+# libanypu_internal.so: everything but the bindings, which link it as the C++ tests do. Loading it switches
+# nothing on.
 add_library(anypu SHARED)
-add_library(anypu::anypu ALIAS anypu)
 anypu_add_sources(anypu cuda_driver portable npu distributed hifloat8 corruption vendor_ops enable)
 target_include_directories(anypu PUBLIC "${PROJECT_SOURCE_DIR}/include")
 target_compile_definitions(anypu PRIVATE AT_PER_OPERATOR_HEADERS)
@@ -21,11 +21,14 @@ target_compile_options(anypu PRIVATE "-idirafter${CMAKE_CURRENT_SOURCE_DIR}/port
 target_link_libraries(anypu PUBLIC anypu::torch PRIVATE anypu_core ${CMAKE_DL_LIBS})
 target_link_options(anypu PRIVATE -Wl,--no-undefined -Wl,-Bsymbolic-functions)
 anypu_precompile(anypu <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/Context.h> <torch/library.h>)
-set_target_properties(anypu PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
+anypu_export(anypu internal.map)
+set_target_properties(anypu PROPERTIES OUTPUT_NAME anypu_internal INSTALL_RPATH "$ORIGIN/../../torch/lib")
+
+include(../cmake/PublicLibrary.cmake)
 
 add_library(anypu_startup SHARED)
 anypu_add_sources(anypu_startup startup)
-target_link_libraries(anypu_startup PRIVATE anypu)
+target_link_libraries(anypu_startup PRIVATE anypu::anypu)
 set_target_properties(anypu_startup PROPERTIES INSTALL_RPATH "$ORIGIN")
 install(TARGETS anypu_startup DESTINATION anypu/lib)
 
