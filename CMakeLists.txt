@@ -29,6 +29,7 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
       CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime "${CCACHE}")
 endif()
 
+include(cmake/Platform.cmake)
 include(cmake/Sources.cmake)
 find_package(Threads REQUIRED)
 if(ANYPU_WITH_TORCH)

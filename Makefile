@@ -7,7 +7,7 @@ OUTER_PATH := $(PATH)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: setup demo test test-gpu test-stand-in test-install stress conformance models frameworks lint format sanitize bench clean
+.PHONY: setup demo test test-gpu test-stand-in test-install without-unity stress conformance models frameworks lint format sanitize bench clean
 
 setup: .venv/ready
 	@if [ ! -f build/dev/build.ninja ] || [ -n "$(UNITY)" ]; then \
@@ -44,6 +44,12 @@ test-stand-in: setup
 
 test-install: .venv/ready
 	pytest tests/install
+
+# Compiles each file by itself, which shows a missing include and a name that a neighbour in the folder supplied.
+without-unity: .venv/ready
+	cmake -S . -B build/$@ -G Ninja -DANYPU_DEVELOP=ON -DANYPU_UNITY=OFF -DCMAKE_BUILD_TYPE=Debug \
+	  -DCMAKE_CXX_FLAGS_DEBUG=-O0 -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python"
+	cmake --build build/$@ -j $(JOBS) --target all cpp_tests gpu_stand_in
 
 # What `make test` runs for seconds, a hundred times longer. The two-rank run then takes 20 minutes.
 stress: setup
