@@ -1,11 +1,14 @@
 #include "npu/ipc/remap.h"
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <sys/mman.h>
 #include <unistd.h>
 #include <utility>
 
+#include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
 
 // Draining the device would not do instead of write protection: a multiprocessing queue pickles on a thread
@@ -15,32 +18,59 @@ namespace {
 
 // Odd while pages are being moved.
 std::atomic<uint64_t> move_phase{0};
-struct sigaction earlier_fault_action{};
 
-// Returning repeats the access. Each thread may do so once after a move; any other fault is not ours.
-void on_fault(int signal, siginfo_t* info, void* /*context*/) {
-  if (info->si_code == SEGV_ACCERR) {
-    static constinit thread_local uint64_t repeated_in = 0;
-    const timespec pause{.tv_nsec = 100'000};
-    uint64_t phase = 0;
-    while ((phase = move_phase.load()) % 2 == 1) nanosleep(&pause, nullptr);
-    if (std::exchange(repeated_in, phase) != phase) return;
-  }
-  // Passed on only once, since that handler may pass it back.
-  const struct sigaction earlier = std::exchange(earlier_fault_action, {});
-  sigaction(signal, &earlier, nullptr);
-  if (info->si_code <= 0) raise(signal);
+// The actions that ours has taken the place of. Each has a handler of its own, because some of them pass a
+// fault back to the handler that they displaced in turn, and one for all would then go round in a circle.
+constexpr size_t kMostDisplaced = 8;
+std::array<struct sigaction, kMostDisplaced> displaced_actions{};
+size_t displaced_count = 0;
+
+// Each thread may repeat an access once after a move; any other fault is not ours.
+bool waited_for_move(const siginfo_t& fault) {
+  if (fault.si_code != SEGV_ACCERR) return false;
+  static constinit thread_local uint64_t repeated_in = 0;
+  const timespec pause{.tv_nsec = 100'000};
+  uint64_t phase = 0;
+  while ((phase = move_phase.load()) % 2 == 1) nanosleep(&pause, nullptr);
+  return std::exchange(repeated_in, phase) != phase;
 }
+
+// Ours stays in place unless the fault is fatal, since a runtime such as a JVM faults on purpose.
+void pass_on(const struct sigaction& action, siginfo_t* fault, void* context) {
+  if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) {
+    sigaction(SIGSEGV, &action, nullptr);
+    // One that was sent, and did not come from an access, would not come again.
+    if (fault->si_code <= 0) raise(SIGSEGV);
+    return;
+  }
+  if ((action.sa_flags & SA_RESETHAND) != 0) signal(SIGSEGV, SIG_DFL);
+  (action.sa_flags & SA_SIGINFO) != 0 ? action.sa_sigaction(SIGSEGV, fault, context)
+                                      : action.sa_handler(SIGSEGV);
+}
+
+// Returning repeats the access.
+template <size_t kDisplaced>
+void on_fault(int /*signal*/, siginfo_t* fault, void* context) {
+  if (!waited_for_move(*fault)) pass_on(displaced_actions[kDisplaced], fault, context);
+}
+
+constexpr auto kFaultHandlers = []<size_t... kIndices>(std::index_sequence<kIndices...>) {
+  return std::array{on_fault<kIndices>...};
+}(std::make_index_sequence<kMostDisplaced>());
 
 // The handler stays, because a thread may get to its fault long after the move.
 void catch_faults() {
-  struct sigaction ours{}, current{};
-  sigaction(SIGSEGV, nullptr, &current);
-  if (current.sa_sigaction == on_fault) return;
-  earlier_fault_action = current;
-  ours.sa_sigaction = on_fault;
-  ours.sa_flags = SA_SIGINFO | SA_ONSTACK;
-  check_sharing_call(sigaction(SIGSEGV, &ours, nullptr) == 0, "handle faults");
+  struct sigaction action{};
+  sigaction(SIGSEGV, nullptr, &action);
+  if (std::ranges::count(kFaultHandlers, action.sa_sigaction) > 0) return;
+  size_t place = 0;
+  while (place < displaced_count && displaced_actions[place].sa_handler != action.sa_handler) ++place;
+  TORCH_CHECK(place < kMostDisplaced, "npu memory cannot be shared: the program has set more than ",
+              kMostDisplaced, " different handlers for SIGSEGV.");
+  if (place == displaced_count) displaced_actions[displaced_count++] = action;
+  action.sa_sigaction = kFaultHandlers[place];
+  action.sa_flags = SA_SIGINFO | SA_ONSTACK | (action.sa_flags & SA_NODEFER);
+  check_sharing_call(sigaction(SIGSEGV, &action, nullptr) == 0, "handle faults");
 }
 
 }  // namespace
