@@ -3,27 +3,59 @@
 #include <bit>
 #include <cstdint>
 
-// Conversions between float and float16, rounding to nearest even.
+// Conversions between float and the two half types, rounding to nearest even. They have no branches, so a
+// loop over them becomes vector code.
 namespace anypu {
 
-inline float from_float16(uint16_t bits) {
-  constexpr uint32_t kRebias = (127 - 15) << 23;
-  const uint32_t magnitude = bits & 0x7fffU;
-  uint32_t wide = (magnitude << 13) + (magnitude >= 0x7c00 ? 2 * kRebias : kRebias);
-  if (magnitude < 0x400) wide = std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
-  return std::bit_cast<float>(wide | (bits & 0x8000U) << 16);
+// A choice without a branch, which the compiler may not make of floating-point code by itself.
+inline uint32_t choose(bool condition, uint32_t yes, uint32_t no) {
+  const uint32_t mask = -static_cast<uint32_t>(condition);
+  return (yes & mask) | (no & ~mask);
+}
+inline uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
+inline float from_bits(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline int32_t magnitude_of(float value) { return static_cast<int32_t>(bits_of(value) & 0x7fffffff); }
+
+inline float from_float16(uint16_t value) {
+  const int32_t magnitude = value & 0x7fff;
+  const uint32_t normal = (magnitude << 13) + choose(magnitude >= 0x7c00, 224 << 23, 112 << 23);
+  const uint32_t subnormal = bits_of(static_cast<float>(magnitude) * 0x1p-24F);
+  return from_bits(choose(magnitude < 0x400, subnormal, normal) | (value & 0x8000U) << 16);
 }
 
 inline uint16_t to_float16(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value);
-  const uint32_t magnitude = bits & 0x7fffffff;
-  uint32_t narrow = (magnitude - ((127 - 15) << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
-  if (magnitude < std::bit_cast<uint32_t>(0x1p-14F)) {
-    // Floats near 0.5 are spaced as float16's subnormals are, so the addition does the rounding.
-    narrow = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - std::bit_cast<uint32_t>(0.5F);
-  }
-  if (magnitude >= std::bit_cast<uint32_t>(0x1p16F)) narrow = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
-  return static_cast<uint16_t>(narrow | ((bits >> 16) & 0x8000));
+  const int32_t magnitude = magnitude_of(value);
+  const uint32_t normal =
+      static_cast<uint32_t>(magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // Adding one half leaves the subnormal's digits, rounded, in the last places.
+  const uint32_t subnormal = bits_of(from_bits(magnitude) + 0.5F) - bits_of(0.5F);
+  const uint32_t finite = choose(magnitude < 113 << 23, subnormal, normal);
+  const uint32_t special = choose(magnitude > 0x7f800000, 0x7e00, 0x7c00);
+  return choose(magnitude >= 143 << 23, special, finite) | (bits_of(value) >> 16 & 0x8000);
+}
+
+// These two change a uint32_t or a vector of them in place, because the way to pass a vector by value depends
+// on the instruction set.
+template <typename Bits>
+void widen_bfloat16(Bits& bits) {
+  bits <<= 16;
+}
+// A NaN stays one only if its low half is zero, as it is after arithmetic on bfloat16 values.
+template <typename Bits>
+void narrow_to_bfloat16(Bits& bits) {
+  bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline float from_bfloat16(uint16_t value) {
+  uint32_t bits = value;
+  widen_bfloat16(bits);
+  return from_bits(bits);
+}
+
+inline uint16_t to_bfloat16(float value) {
+  uint32_t bits = choose(magnitude_of(value) > 0x7f800000, 0x7fc00000, bits_of(value));
+  narrow_to_bfloat16(bits);
+  return bits;
 }
 
 }  // namespace anypu

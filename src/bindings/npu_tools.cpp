@@ -1,7 +1,8 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/submodule.h"
-#include "cuda_driver/driver.h"
+#include "cuda_driver/devices.h"
+#include "cuda_driver/functions.h"
 #include "npu/compiled/compiled_kernel.h"
 #include "npu/device/formats.h"
 #include "npu/findings/findings.h"
@@ -45,7 +46,7 @@ const Submodule kNpuTools("npu", [](py::module_& module) {
       .def("__call__", call_compiled);
   module.def("gpu_traits", [](int device) -> std::optional<std::array<int, 5>> {
     runtime::Runtime::get();
-    if (cuda_driver::find_cuda_function("cuLaunchKernel") == nullptr) return std::nullopt;
+    if (!cuda_driver::cuLaunchKernel.exists()) return std::nullopt;
     const auto gpu = cuda_driver::GpuTraits::of(npu::kernel_device(device));
     return std::array{gpu.major, gpu.minor, gpu.processors, gpu.registers_per_processor,
                       gpu.threads_per_processor};

@@ -46,16 +46,16 @@ void bind_portable_dist(py::module_& module) {
   module.def("local_world_size", &dist::local_world_size);
   module.def("backend", &portable::backend_for);
   module.def("launch", [] {
-    const portable::Launch launch = portable::read_launch();
-    return py::make_tuple(launch.launcher, launch.variables);
+    const portable::Placement placement = portable::read_placement();
+    return py::make_tuple(placement.launcher, placement.variables);
   });
 
   module.def(
       "open_store",
       [](std::chrono::milliseconds timeout) {
-        const portable::Launch launch = portable::read_launch();
-        auto store = portable::open_store(launch, timeout);
-        portable::settle_on_host(*store, launch.rank, launch.world_size);
+        const portable::Placement placement = portable::read_placement();
+        auto store = portable::open_store(placement, timeout);
+        portable::settle_on_host(*store, placement.rank, placement.world_size);
         return store;
       },
       Unlocked());

@@ -85,7 +85,7 @@ void Communicator::reduce(Block input, void* output, DataType type, Reduction re
   reduce_to(root, {input.count, root, Operation::kReduce, type, reduction}, input, output);
 }
 
-void Communicator::reduce_to(int reader, const Signature& signature, Block input, void* output) {
+void Communicator::reduce_to(int reader, const CollectiveSignature& signature, Block input, void* output) {
   const DataType type = signature.type;
   const ReduceKernel kernel = require_kernel(type, signature.reduction);
   const size_t bytes = input.count * size_of(type);
@@ -192,7 +192,7 @@ void Communicator::scatter(Blocks inputs, Block output, DataType type, int root)
            outputs);
 }
 
-void Communicator::exchange(const Signature& signature, Blocks inputs, Blocks outputs) {
+void Communicator::exchange(const CollectiveSignature& signature, Blocks inputs, Blocks outputs) {
   check_list(inputs);
   check_list(outputs);
   steps_.begin(signature, [&](int peer) { return PairCounts{inputs[peer].count, outputs[peer].count}; });

@@ -40,8 +40,8 @@ class Communicator {
   void scatter(Blocks inputs, Block output, DataType type, int root);
 
  private:
-  void reduce_to(int reader, const Signature& signature, Block input, void* output);
-  void exchange(const Signature& signature, Blocks inputs, Blocks outputs);
+  void reduce_to(int reader, const CollectiveSignature& signature, Block input, void* output);
+  void exchange(const CollectiveSignature& signature, Blocks inputs, Blocks outputs);
   // Which slice of the payload of `from` is meant for `to`. A rank's own is the first.
   size_t slot(int from, int to) const { return to >= from ? to - from : to - from + size_; }
   void put_slices(Blocks inputs, DataType type, size_t offset);

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "base/instruction_set.h"
+
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -15,7 +17,7 @@ void copy_portably(std::byte* to, const std::byte* from, size_t bytes) { std::me
 #ifdef __x86_64__
 // memcpy chooses by the size of one piece, and its string instruction is slow on another core's lines.
 template <bool kPastCaches>
-[[gnu::target("avx2")]] void copy_with_avx2(std::byte* to, const std::byte* from, size_t bytes) {
+ANYPU_AVX2 void copy_with_avx2(std::byte* to, const std::byte* from, size_t bytes) {
   constexpr size_t kLine = 64;
   if (bytes < 16 * kLine) return copy_portably(to, from, bytes);
   size_t done = -reinterpret_cast<uintptr_t>(to) % kLine;
@@ -44,7 +46,7 @@ template <bool kPastCaches>
 CopyKernel copy_kernel([[maybe_unused]] size_t total_bytes) {
 #ifdef __x86_64__
   constexpr size_t kCachedBytes = size_t{8} << 20;
-  if (__builtin_cpu_supports("avx2")) {
+  if (instruction_set() >= InstructionSet::kAvx2) {
     return total_bytes >= kCachedBytes ? copy_with_avx2<true> : copy_with_avx2<false>;
   }
 #endif

@@ -30,13 +30,13 @@ std::string name_collective(uint64_t reached) {
 }
 
 std::string explain_signatures(const Group& group, uint64_t step) {
-  using Field = std::pair<const char*, std::function<std::string(const Signature&)>>;
+  using Field = std::pair<const char*, std::function<std::string(const CollectiveSignature&)>>;
   const Field fields[] = {
-      {"operation", [](const Signature& s) { return std::string(name_of(s.operation)); }},
-      {"dtype", [](const Signature& s) { return std::string(name_of(s.type)); }},
-      {"size", [](const Signature& s) { return std::to_string(s.count) + " elements"; }},
-      {"reduction", [](const Signature& s) { return std::string(name_of(s.reduction)); }},
-      {"root", [&](const Signature& s) { return group.options().name_rank(s.root); }},
+      {"operation", [](const CollectiveSignature& s) { return std::string(name_of(s.operation)); }},
+      {"dtype", [](const CollectiveSignature& s) { return std::string(name_of(s.type)); }},
+      {"size", [](const CollectiveSignature& s) { return std::to_string(s.count) + " elements"; }},
+      {"reduction", [](const CollectiveSignature& s) { return std::string(name_of(s.reduction)); }},
+      {"root", [&](const CollectiveSignature& s) { return group.options().name_rank(s.root); }},
   };
   const uint64_t reached = group.layout().header(group.rank(), step).reached.load();
   std::string differences;
@@ -54,7 +54,7 @@ std::string explain_signatures(const Group& group, uint64_t step) {
 }
 
 std::string explain_counts(const Group& group, uint64_t step, int from, int to) {
-  const Layout& layout = group.layout();
+  const SegmentLayout& layout = group.layout();
   return "ranks disagree in " + name_collective(layout.header(group.rank(), step).reached.load()) +
          ". The size is " + std::to_string(layout.pair_counts(from, step)[to].to_peer) + " elements as " +
          group.options().name_rank(from) + " sends it; " +
@@ -65,7 +65,7 @@ std::string explain_counts(const Group& group, uint64_t step, int from, int to) 
 std::string explain_timeout(const Group& group, const std::string& what, Timeout timeout,
                             std::span<const int> missing) {
   const auto last_reached = [&](int rank) {
-    const Layout& layout = group.layout();
+    const SegmentLayout& layout = group.layout();
     return name_collective(
         std::max(layout.header(rank, 0).reached.load(), layout.header(rank, 1).reached.load()));
   };

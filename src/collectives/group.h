@@ -20,7 +20,7 @@ class Group {
   int rank() const { return options_.rank; }
   int size() const { return options_.size; }
   const GroupOptions& options() const { return options_; }
-  const Layout& layout() const { return layout_; }
+  const SegmentLayout& layout() const { return layout_; }
   Segment& segment() const { return *members_.segment; }
 
   int host_of(int peer) const { return members_.hosts[peer]; }
@@ -57,7 +57,7 @@ class Group {
              const std::function<void(bool time_is_up)>& check);
 
   GroupOptions options_;
-  Layout layout_;
+  SegmentLayout layout_;
   Membership members_;
   std::mutex failure_mutex_;
   std::vector<std::atomic<bool>> disconnected_;

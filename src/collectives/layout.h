@@ -21,21 +21,21 @@ static_assert(Counter::is_always_lock_free);
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
 // What all ranks must agree on in a collective.
-struct Signature {
+struct CollectiveSignature {
   uint64_t count = 0;
   int32_t root = 0;
   Operation operation = Operation::kSetUp;
   DataType type = DataType::kBytes;
   Reduction reduction = Reduction::kNone;
 
-  bool operator==(const Signature&) const = default;
+  bool operator==(const CollectiveSignature&) const = default;
 };
 
 // Leads each of a rank's two buffers. A few bytes of data fit into the rest of its cache line.
 struct StepHeader {
   Counter step;
   Counter reached;  // The collective's sequence number, times 256, plus its Operation.
-  Signature signature;
+  CollectiveSignature signature;
 };
 
 // In a collective with a size for each pair of ranks, one of these per peer follows the header.
@@ -62,9 +62,9 @@ struct RingState {
   alignas(kCacheLine) Counter read;
 };
 
-class Layout {
+class SegmentLayout {
  public:
-  Layout(size_t ranks, size_t buffer_bytes)
+  SegmentLayout(size_t ranks, size_t buffer_bytes)
       : ranks_(ranks),
         slice_bytes_(round_up(std::max<size_t>(buffer_bytes / ranks, 1), kCacheLine)),
         payload_offset_(round_up(sizeof(StepHeader) + ranks * sizeof(PairCounts), kCacheLine)),

@@ -23,7 +23,7 @@ void Mirror::Update::fail(std::string_view reason) {
   append(Action::kFail, base_, reason.data(), reason.size());
 }
 
-Mirror::Mirror(std::unique_ptr<Network> network, Segment& segment, const Layout& layout, int ranks,
+Mirror::Mirror(std::unique_ptr<Network> network, Segment& segment, const SegmentLayout& layout, int ranks,
                std::span<const int> remote_ranks, Listener listener)
     : network_(std::move(network)), segment_(segment), listener_(std::move(listener)) {
   const size_t largest_update = layout.payload_offset() + layout.payload_bytes() + sizeof(RankState) +

@@ -42,7 +42,7 @@ class Mirror {
     std::function<void(int peer)> disconnected;
   };
 
-  Mirror(std::unique_ptr<Network> network, Segment& segment, const Layout& layout, int ranks,
+  Mirror(std::unique_ptr<Network> network, Segment& segment, const SegmentLayout& layout, int ranks,
          std::span<const int> remote_ranks, Listener listener);
   ~Mirror();
 

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "base/float16.h"
+#include "base/instruction_set.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -40,15 +41,16 @@ struct BFloat16 {
   static void load(Lanes<Wide, N>& to, const Stored* from) {
     Lanes<Stored, N> narrow;
     std::memcpy(&narrow, from, sizeof(narrow));
-    const auto bits = __builtin_convertvector(narrow, Lanes<uint32_t, N>) << 16;
+    auto bits = __builtin_convertvector(narrow, Lanes<uint32_t, N>);
+    widen_bfloat16(bits);
     std::memcpy(&to, &bits, sizeof(to));
   }
-  // Rounds to nearest even. A NaN that came from bfloat16 or from arithmetic has no low bits, and stays one.
   template <size_t N>
   static void store(Stored* to, const Lanes<Wide, N>& from) {
     Lanes<uint32_t, N> bits;
     std::memcpy(&bits, &from, sizeof(bits));
-    const auto narrow = __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, Lanes<Stored, N>);
+    narrow_to_bfloat16(bits);
+    const auto narrow = __builtin_convertvector(bits, Lanes<Stored, N>);
     std::memcpy(to, &narrow, sizeof(narrow));
   }
 };
@@ -124,7 +126,7 @@ template <class Format, Reduction kReduction, size_t kVectorBytes = 16>
 #ifdef __x86_64__
 struct HardwareFloat16 : Float16 {
   template <size_t N>
-  [[gnu::target("avx2,f16c")]] static void load(Lanes<Wide, N>& to, const Stored* from) {
+  ANYPU_AVX2 static void load(Lanes<Wide, N>& to, const Stored* from) {
     if constexpr (N == 8) {
       to = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
     } else {
@@ -132,7 +134,7 @@ struct HardwareFloat16 : Float16 {
     }
   }
   template <size_t N>
-  [[gnu::target("avx2,f16c")]] static void store(Stored* to, const Lanes<Wide, N>& from) {
+  ANYPU_AVX2 static void store(Stored* to, const Lanes<Wide, N>& from) {
     if constexpr (N == 8) {
       _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(from, _MM_FROUND_TO_NEAREST_INT));
     } else {
@@ -142,8 +144,7 @@ struct HardwareFloat16 : Float16 {
 };
 
 template <class Format, Reduction kReduction>
-[[gnu::flatten, gnu::target("avx2,f16c")]] void reduce_with_avx2(std::byte* output, Sources sources,
-                                                                 size_t bytes) {
+[[gnu::flatten]] ANYPU_AVX2 void reduce_with_avx2(std::byte* output, Sources sources, size_t bytes) {
   using Best = std::conditional_t<std::is_same_v<Format, Float16>, HardwareFloat16, Format>;
   reduce_portably<Best, kReduction, 32>(output, sources, bytes);
 }
@@ -152,8 +153,7 @@ template <class Format, Reduction kReduction>
 template <class Format, Reduction kReduction>
 ReduceKernel best_kernel() {
 #ifdef __x86_64__
-  // Every processor with AVX2 has F16C.
-  if (__builtin_cpu_supports("avx2")) return reduce_with_avx2<Format, kReduction>;
+  if (instruction_set() >= InstructionSet::kAvx2) return reduce_with_avx2<Format, kReduction>;
 #endif
   return reduce_portably<Format, kReduction>;
 }

@@ -14,7 +14,7 @@ namespace {
 // that it reaches hands it the segment, and the other connections show who dies meanwhile.
 class Rendezvous {
  public:
-  Rendezvous(Store& store, const GroupOptions& options, const Layout& layout)
+  Rendezvous(Store& store, const GroupOptions& options, const SegmentLayout& layout)
       : store_(store), options_(options), layout_(layout), peers_(options.size) {}
 
   Membership run() {
@@ -175,7 +175,7 @@ class Rendezvous {
 
   Store& store_;
   const GroupOptions& options_;
-  const Layout& layout_;
+  const SegmentLayout& layout_;
   const Clock::time_point start_ = Clock::now();
   const std::string namespace_id_ = local_socket::namespace_id();
   std::vector<Peer> peers_;
@@ -186,7 +186,7 @@ class Rendezvous {
 
 }  // namespace
 
-Membership rendezvous(Store& store, const GroupOptions& options, const Layout& layout) {
+Membership rendezvous(Store& store, const GroupOptions& options, const SegmentLayout& layout) {
   return Rendezvous(store, options, layout).run();
 }
 

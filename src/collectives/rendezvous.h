@@ -17,6 +17,6 @@ struct Membership {
 };
 
 // Blocks until every rank has attached its host's segment. Throws GroupError if one cannot, dies or is late.
-Membership rendezvous(Store& store, const GroupOptions& options, const Layout& layout);
+Membership rendezvous(Store& store, const GroupOptions& options, const SegmentLayout& layout);
 
 }  // namespace anypu::collectives

@@ -4,7 +4,7 @@
 
 namespace anypu::collectives {
 
-void Steps::begin(const Signature& signature) {
+void Steps::begin(const CollectiveSignature& signature) {
   group_.throw_if_failed();
   if (signature.operation != Operation::kSetUp) ++sequence_;
   signature_ = signature;
@@ -81,7 +81,7 @@ void Steps::add_to_updates(const void* start, size_t bytes, int reader) {
 
 void Steps::send_updates() {
   const StepHeader& header = layout_.header(group_.rank(), step_);
-  add_to_updates(&header.signature, sizeof(Signature), kEveryone);
+  add_to_updates(&header.signature, sizeof(CollectiveSignature), kEveryone);
   for (auto& [host, update] : updates_by_host_) {
     update.store(header.reached);
     update.store(header.step);

@@ -21,10 +21,10 @@ class Steps {
   explicit Steps(Group& group) : group_(group), layout_(group.layout()), timeout_(group.options().timeout) {}
 
   // Starts a collective whose signature holds its one size.
-  void begin(const Signature& signature);
+  void begin(const CollectiveSignature& signature);
   // Starts a collective with a size for each pair of ranks. `counts_of(peer)` gives this rank's PairCounts.
   template <class CountsOf>
-  void begin(const Signature& signature, const CountsOf& counts_of) {
+  void begin(const CollectiveSignature& signature, const CountsOf& counts_of) {
     begin(signature);
     has_pair_counts_ = true;
     is_tiny_ = false;
@@ -86,14 +86,14 @@ class Steps {
   void send_updates();
 
   Group& group_;
-  const Layout& layout_;
+  const SegmentLayout& layout_;
   const CopyKernel copy_ = copy_kernel();
   Timeout timeout_;
   uint64_t step_ = 0;
   uint64_t sequence_ = 0;
   int next_awaited_ = 0;
 
-  Signature signature_;
+  CollectiveSignature signature_;
   bool is_first_step_ = false;
   bool has_pair_counts_ = false;
   bool is_tiny_ = false;

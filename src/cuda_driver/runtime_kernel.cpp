@@ -1,7 +1,9 @@
 #include "cuda_driver/runtime_kernel.h"
 
 #include <algorithm>
-#include <memory>
+
+#include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
 
 namespace anypu::cuda_driver {
 namespace {
@@ -9,37 +11,32 @@ namespace {
 constexpr int kBlockThreads = 256;
 constexpr int kBlocksPerProcessor = 8;
 
-std::string text_of(void* program, const std::string& getter) {
+std::string text_of(Program program, const Function<Program, size_t*>& get_size,
+                    const Function<Program, char*>& get_text) {
   size_t size = 0;
-  call_cuda((getter + "Size").c_str(), program, &size);
+  get_size(program, &size);
   std::string text(size, '\0');
-  call_cuda(getter.c_str(), program, text.data());
+  get_text(program, text.data());
   return text;
 }
 
 // Machine code, since a driver refuses the PTX of a newer NVRTC. PTX is for a GPU that NVRTC does not know.
 std::string compile(const std::string& source, const GpuTraits& gpu) {
-  void* program = nullptr;
-  call_cuda("nvrtcCreateProgram", &program, source.c_str(), "anypu.cu", 0, static_cast<const char**>(nullptr),
-            static_cast<const char**>(nullptr));
-  const std::shared_ptr<void> owner(
-      program, [](void* owned) { try_cuda(find_cuda_function("nvrtcDestroyProgram"), &owned); });
+  Program program = nullptr;
+  nvrtcCreateProgram(&program, source.c_str(), "anypu.cu", 0, nullptr, nullptr);
+  const auto destroy = c10::make_scope_exit([&] { nvrtcDestroyProgram.status_of(&program); });
   const std::string architecture = c10::str("--gpu-architecture=sm_", gpu.major, gpu.minor);
   const char* option = architecture.c_str();
-  void* const compile_program = find_cuda_function("nvrtcCompileProgram");
-  if (try_cuda(compile_program, program, 1, &option) == 0) return text_of(program, "nvrtcGetCUBIN");
-  TORCH_CHECK(try_cuda(compile_program, program, 0, &option) == 0,
-              "NVRTC refused a kernel: ", text_of(program, "nvrtcGetProgramLog"));
-  return text_of(program, "nvrtcGetPTX");
+  if (nvrtcCompileProgram.status_of(program, 1, &option) == 0)
+    return text_of(program, nvrtcGetCUBINSize, nvrtcGetCUBIN);
+  TORCH_CHECK(nvrtcCompileProgram.status_of(program, 0, nullptr) == 0,
+              "NVRTC refused a kernel: ", text_of(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog));
+  return text_of(program, nvrtcGetPTXSize, nvrtcGetPTX);
 }
 
 }  // namespace
 
-bool RuntimeKernel::is_supported() {
-  static const bool supported =
-      find_cuda_function("nvrtcCreateProgram") != nullptr && find_cuda_function("cuLaunchKernel") != nullptr;
-  return supported;
-}
+bool RuntimeKernel::is_supported() { return nvrtcCreateProgram.exists() && cuLaunchKernel.exists(); }
 
 RuntimeKernel::RuntimeKernel(const std::string& source, c10::Device device)
     : traits_(GpuTraits::of(device)), function_(compile(source, traits_), "run", kBlockThreads, 0, device) {}

@@ -3,7 +3,8 @@
 #include <cstdint>
 #include <string>
 
-#include "cuda_driver/driver.h"
+#include "cuda_driver/devices.h"
+#include "cuda_driver/gpu_function.h"
 
 namespace anypu::cuda_driver {
 

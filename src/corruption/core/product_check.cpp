@@ -47,7 +47,7 @@ struct Stripe {
 };
 
 __attribute__((always_inline)) inline void sweep_stripe(const Stripe& stripe) {
-  using Four = double __attribute__((vector_size(32), aligned(8), may_alias));
+  using Four [[gnu::vector_size(32), gnu::aligned(8), gnu::may_alias]] = double;
   const int64_t count = stripe.matrix.columns;
   const double* weights = stripe.column_weights.plain.data();
   const double* square_weights = stripe.column_weights.squares.data();
@@ -82,12 +82,7 @@ __attribute__((always_inline)) inline void sweep_stripe(const Stripe& stripe) {
   }
 }
 
-#ifdef __x86_64__
-__attribute__((target("avx2,fma")))
-#endif
-void sweep_stripe_wide(const Stripe& stripe) {
-  sweep_stripe(stripe);
-}
+ANYPU_AVX2 void sweep_stripe_wide(const Stripe& stripe) { sweep_stripe(stripe); }
 
 // Sums along the rows and along the columns, in one pass over the matrix and in float64.
 Sweep sweep(const Matrix& matrix, const Sums& column_weights, const Sums& row_weights,

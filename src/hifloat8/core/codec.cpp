@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/float16.h"
 #include "hifloat8/core/vector.h"
 
 namespace anypu::hifloat8::core {
@@ -36,18 +37,8 @@ uint32_t power_code(int exponent) {
 }
 
 uint32_t as_float32_bits(uint32_t bits, Format format) {
-  if (format != Format::kFloat16) return format == Format::kFloat32 ? bits : bits << 16;
-  const uint32_t sign = (bits & 0x8000) << 16;
-  const uint32_t magnitude = bits & 0x7fff;
-  if (magnitude < 0x400) return sign | std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
-  return sign | ((magnitude << 13) + (magnitude < 0x7c00 ? 112U << 23 : 224U << 23));
-}
-
-uint32_t float16_bits_of(uint32_t bits) {
-  const uint32_t sign = bits >> 16 & 0x8000;
-  const uint32_t magnitude = bits & 0x7fffffff;
-  if (magnitude < 113U << 23) return sign | static_cast<uint32_t>(std::bit_cast<float>(magnitude) * 0x1p24F);
-  return sign | (magnitude - (magnitude < 255U << 23 ? 112U << 23 : 224U << 23)) >> 13;
+  if (format == Format::kFloat32) return bits;
+  return bits_of(format == Format::kFloat16 ? from_float16(bits) : from_bfloat16(bits));
 }
 
 // `dropped` holds the bits that do not fit, from its top bit down.
@@ -109,8 +100,9 @@ uint8_t encode_one(uint32_t bits, Encoding encoding) {
 
 uint32_t decode_one(uint8_t code, Format format) {
   static const std::array<uint32_t, 256> values = float32_values();
-  if (format == Format::kFloat16) return float16_bits_of(values[code]);
-  return format == Format::kFloat32 ? values[code] : values[code] >> 16;
+  if (format == Format::kFloat32) return values[code];
+  const float value = from_bits(values[code]);
+  return format == Format::kFloat16 ? to_float16(value) : to_bfloat16(value);
 }
 
 void encode(const void* values, uint8_t* codes, size_t count, Encoding encoding) {

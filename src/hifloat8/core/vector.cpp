@@ -28,7 +28,7 @@ constexpr Sixteen kShortMantissas{0, 0, 1, 1, 2, 2, 3, 3, 0, 0, 0, 0, 1, 1, 1, 1
 
 // Packing and unpacking work within 128-bit lanes. The permutations keep the elements in order.
 namespace avx2 {
-#define ANYPU_TARGET __attribute__((target("avx2,f16c")))
+#define ANYPU_TARGET ANYPU_AVX2
 
 using Native = __m256i;
 constexpr size_t kWidth = 32;
@@ -57,7 +57,7 @@ ANYPU_INLINE Native interleave_words(Native a, Native b) {
 
 // The masked forms, with every lane on, avoid GCC 12's false warnings about uninitialized vectors.
 namespace avx512 {
-#define ANYPU_TARGET __attribute__((target("avx512f,avx512bw,avx512dq")))
+#define ANYPU_TARGET ANYPU_AVX512
 
 using Native = __m512i;
 constexpr size_t kWidth = 64;

@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "cuda_driver/driver.h"
+#include "cuda_driver/gpu_function.h"
 #include "npu/executors/cuda/gpus.h"
 #include "npu/findings/source_line.h"
 #include "npu/kernels/alias.h"

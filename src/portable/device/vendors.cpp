@@ -5,7 +5,7 @@
 
 #include <ATen/Context.h>
 
-#include "portable/device/cuda_driver.h"
+#include "cuda_driver/devices.h"
 #include "portable/device/device_module.h"
 #include "portable/device/host.h"
 
@@ -99,9 +99,9 @@ constexpr std::array kVendors{
            .backend = "nccl",
            .visibility = "CUDA_VISIBLE_DEVICES",
            .reduces_float64 = true,
-           .quiet_count = count_cuda_devices_quietly,
-           .is_started = [] { return at::detail::getCUDAHooks().hasROCM() || is_cuda_driver_started(); },
-           .properties = cuda_properties,
+           .quiet_count = cuda_driver::count_devices_quietly,
+           .is_started = [] { return at::detail::getCUDAHooks().hasROCM() || cuda_driver::is_started(); },
+           .properties = cuda_driver::properties_of,
            .precision = cuda_precision,
            .set_precision = set_cuda_precision},
     Vendor{.type = "npu",

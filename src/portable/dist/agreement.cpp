@@ -11,7 +11,7 @@
 namespace anypu::portable {
 namespace {
 
-std::string shape_text(const Call& call) {
+std::string shape_text(const CollectiveCall& call) {
   const auto shown = std::min<size_t>(call.dimensions, call.first_sizes.size());
   const std::string sizes = c10::Join(", ", c10::IntArrayRef(call.first_sizes.data(), shown));
   if (std::cmp_equal(shown, call.dimensions)) return c10::str("[", sizes, "]");
@@ -21,29 +21,32 @@ std::string shape_text(const Call& call) {
 
 struct Aspect {
   const char* name;
-  std::string (*text)(const Call&);
+  std::string (*text)(const CollectiveCall&);
 };
 
 // Later aspects mean something only once the first is agreed.
 constexpr Aspect kAspects[] = {
-    {"collective", [](const Call& call) { return std::string(name_of(call.collective)); }},
+    {"collective", [](const CollectiveCall& call) { return std::string(name_of(call.collective)); }},
     {"operation",
-     [](const Call& call) { return std::string(call.op < 0 ? "" : name_of(dist::ReduceOp(call.op))); }},
-    {"source", [](const Call& call) { return std::to_string(call.src); }},
-    {"value of local_only", [](const Call& call) { return std::string(call.local_only ? "true" : "false"); }},
+     [](const CollectiveCall& call) {
+       return std::string(call.op < 0 ? "" : name_of(dist::ReduceOp(call.op)));
+     }},
+    {"source", [](const CollectiveCall& call) { return std::to_string(call.src); }},
+    {"value of local_only",
+     [](const CollectiveCall& call) { return std::string(call.local_only ? "true" : "false"); }},
     {"shape", shape_text},
     {"dtype",
-     [](const Call& call) {
+     [](const CollectiveCall& call) {
        return call.dtype < 0 ? "" : std::string(c10::getDtypeNames(at::ScalarType(call.dtype)).first);
      }},
     {"device type",
-     [](const Call& call) {
+     [](const CollectiveCall& call) {
        return call.carrier < 0 ? "" : c10::DeviceTypeName(c10::DeviceType(call.carrier), true);
      }},
 };
 
 // Such as "[2] on ranks 0, 2; [3] on rank 1". Empty if all agree.
-std::string disagreement(const Aspect& aspect, const std::vector<Call>& calls,
+std::string disagreement(const Aspect& aspect, const std::vector<CollectiveCall>& calls,
                          const std::vector<int>& members) {
   std::vector<std::pair<std::string, std::vector<int>>> camps;
   for (size_t i = 0; i < calls.size(); ++i) {
@@ -71,7 +74,7 @@ const char* name_of(Collective collective) {
   return index < std::size(kNames) ? kNames[index] : "something else";
 }
 
-void Call::describe(const at::Tensor& x, const Channel& channel) {
+void CollectiveCall::describe(const at::Tensor& x, const Channel& channel) {
   dtype = static_cast<int64_t>(x.scalar_type());
   carrier = static_cast<int64_t>(channel.carrier(x.device()).type());
   dimensions = x.dim();
@@ -84,29 +87,31 @@ void Call::describe(const at::Tensor& x, const Channel& channel) {
   }
 }
 
-std::vector<Call> exchange_calls(const Channel& channel, const Call& call) {
+std::vector<CollectiveCall> exchange_calls(const Channel& channel, const CollectiveCall& call) {
   if (channel.size() == 1) return {call};
   const at::Tensor mine = at::empty({sizeof call}, at::kByte);
   std::memcpy(mine.mutable_data_ptr(), &call, sizeof call);
   const at::Tensor all = channel.gather(mine);
-  const auto* first = static_cast<const Call*>(all.const_data_ptr());
+  const auto* first = static_cast<const CollectiveCall*>(all.const_data_ptr());
   return {first, first + channel.size()};
 }
 
-bool all_weak(const std::vector<Call>& calls) {
-  return std::ranges::all_of(calls, [](const Call& call) { return call.weak != 0; });
+bool all_weak(const std::vector<CollectiveCall>& calls) {
+  return std::ranges::all_of(calls, [](const CollectiveCall& call) { return call.weak != 0; });
 }
 
-std::vector<Call> agree(const Channel& channel, const Call& call) {
-  std::vector<Call> calls = exchange_calls(channel, call);
+std::vector<CollectiveCall> agree(const Channel& channel, const CollectiveCall& call) {
+  std::vector<CollectiveCall> calls = exchange_calls(channel, call);
   const bool dtypes_yield = all_weak(calls);
-  std::vector<Call> compared = calls;
-  for (Call& other : compared) {
-    if (dtypes_yield) other.dtype = Call::kNone;
+  std::vector<CollectiveCall> compared = calls;
+  for (CollectiveCall& other : compared) {
+    if (dtypes_yield) other.dtype = CollectiveCall::kNone;
     other.weak = 0;
     other.payload = {};
   }
-  const auto differ = [](const Call& a, const Call& b) { return std::memcmp(&a, &b, sizeof a) != 0; };
+  const auto differ = [](const CollectiveCall& a, const CollectiveCall& b) {
+    return std::memcmp(&a, &b, sizeof a) != 0;
+  };
   if (std::ranges::adjacent_find(compared, differ) == compared.end()) return calls;
 
   const std::vector<int> members = channel.members();

@@ -23,7 +23,7 @@ const char* name_of(Collective collective);
 
 // What one rank is about to do. All calls have one size, so ranks can exchange them even when they
 // disagree about everything else.
-struct Call {
+struct CollectiveCall {
   static constexpr int64_t kNone = -1;
 
   Collective collective;
@@ -43,11 +43,11 @@ struct Call {
   void describe(const at::Tensor& x, const Channel& channel);
 };
 
-bool all_weak(const std::vector<Call>& calls);
+bool all_weak(const std::vector<CollectiveCall>& calls);
 
 // Every member's call, in order.
-std::vector<Call> exchange_calls(const Channel& channel, const Call& call);
+std::vector<CollectiveCall> exchange_calls(const Channel& channel, const CollectiveCall& call);
 // The same, but throws one error on every member if they disagree.
-std::vector<Call> agree(const Channel& channel, const Call& call);
+std::vector<CollectiveCall> agree(const Channel& channel, const CollectiveCall& call);
 
 }  // namespace anypu::portable

@@ -19,7 +19,8 @@ bool is_plain(const at::Tensor& x) {
 
 // The operand, contiguous and agreed with the other members. It stays weak only if all theirs are, and
 // then takes the dtype of `leader`, or else the widest.
-Operand prepare(const Channel& channel, const Operand& x, Call call, std::optional<int> leader = {}) {
+Operand prepare(const Channel& channel, const Operand& x, CollectiveCall call,
+                std::optional<int> leader = {}) {
   const bool check = x.check || x.weak;
   if (!is_plain(x.tensor)) {
     if (check) exchange_calls(channel, {Collective::kRefusal});
@@ -31,11 +32,11 @@ Operand prepare(const Channel& channel, const Operand& x, Call call, std::option
   if (!check) return {tensor};
   call.describe(tensor, channel);
   call.weak = x.weak;
-  const std::vector<Call> calls = agree(channel, call);
+  const std::vector<CollectiveCall> calls = agree(channel, call);
   if (!all_weak(calls)) return {tensor};
   if (leader) return {.tensor = tensor.to(at::ScalarType(calls[*leader].dtype)), .weak = true};
   at::ScalarType dtype = tensor.scalar_type();
-  for (const Call& other : calls) dtype = c10::promoteTypes(dtype, at::ScalarType(other.dtype));
+  for (const CollectiveCall& other : calls) dtype = c10::promoteTypes(dtype, at::ScalarType(other.dtype));
   return {.tensor = tensor.to(dtype), .weak = true};
 }
 
@@ -109,7 +110,7 @@ std::vector<std::string> all_gather_bytes(const std::string& bytes, dist::Group 
   const Channel channel("all_gather_object", group);
   const auto calls =
       agree(channel, {.collective = Collective::kAllGatherObject, .payload = {std::ssize(bytes)}});
-  const auto length = [](const Call& call) { return call.payload[0]; };
+  const auto length = [](const CollectiveCall& call) { return call.payload[0]; };
   const at::Tensor all = channel.gather(padded_bytes(bytes, length(std::ranges::max(calls, {}, length))));
   std::vector<std::string> result;
   result.reserve(calls.size());

@@ -24,42 +24,42 @@ struct Place {
   int local_world_size;
 };
 
-struct Job {
+struct JobState {
   std::mutex mutex;
   GroupPtr group;
   std::optional<Place> settled;
 };
 
 // Leaked, because a group's threads may still run while static destructors do.
-Job& job() {
-  static auto* state = new Job;
+JobState& job() {
+  static auto* state = new JobState;
   return *state;
 }
 
 GroupHooks group_hooks;
 
 // The launcher's account, with the default group's numbers where the two differ.
-Launch current_launch() {
+Placement current_placement() {
   const GroupPtr group = default_group();
-  Launch launch = read_launch();
-  if (group && (group->getRank() != launch.rank || group->getSize() != launch.world_size)) {
-    launch = {.rank = group->getRank(), .world_size = group->getSize()};
+  Placement placement = read_placement();
+  if (group && (group->getRank() != placement.rank || group->getSize() != placement.world_size)) {
+    placement = {.rank = group->getRank(), .world_size = group->getSize()};
   }
   const std::lock_guard lock(job().mutex);
   const auto& settled = job().settled;
-  if (settled && settled->rank == launch.rank && settled->world_size == launch.world_size) {
-    launch.local_rank = settled->local_rank;
-    launch.local_world_size = settled->local_world_size;
+  if (settled && settled->rank == placement.rank && settled->world_size == placement.world_size) {
+    placement.local_rank = settled->local_rank;
+    placement.local_world_size = settled->local_world_size;
   }
-  return launch;
+  return placement;
 }
 
 // Without a word from the launcher or the other ranks: one host if the master is this one, else one
 // rank to a device.
-int likely_ranks_per_host(const Launch& launch) {
+int likely_ranks_per_host(const Placement& placement) {
   const std::string master = variable("MASTER_ADDR");
-  if (master.empty() || is_loopback(master) || device_type() == c10::kCPU) return launch.world_size;
-  return std::min(launch.world_size, device_count());
+  if (master.empty() || is_loopback(master) || device_type() == c10::kCPU) return placement.world_size;
+  return std::min(placement.world_size, device_count());
 }
 
 Place ask_other_ranks(c10d::Store& store, int rank, int world_size) {
@@ -91,15 +91,15 @@ GroupPtr make_group(const dist::InitOptions& options) {
                     c10::DeviceTypeName(device_type(), true),
                     ". Make the group yourself and pass it to init.");
 
-  const Launch launch = read_launch();
-  const auto store = open_store(launch, options.timeout);
-  settle_on_host(*store, launch.rank, launch.world_size);
-  auto group = c10::make_intrusive<c10d::ProcessGroup>(store, launch.rank, launch.world_size);
+  const Placement placement = read_placement();
+  const auto store = open_store(placement, options.timeout);
+  settle_on_host(*store, placement.rank, placement.world_size);
+  auto group = c10::make_intrusive<c10d::ProcessGroup>(store, placement.rank, placement.world_size);
   const auto kind = c10d::ProcessGroup::strToBackendType(name);
   group->setDefaultBackend(kind);
   group->setBackend(type, kind,
-                    (*factory)(c10::make_intrusive<c10d::PrefixStore>(name, store), launch.rank,
-                               launch.world_size, options.timeout));
+                    (*factory)(c10::make_intrusive<c10d::PrefixStore>(name, store), placement.rank,
+                               placement.world_size, options.timeout));
   return group;
 }
 
@@ -129,13 +129,13 @@ std::vector<int> global_ranks(c10d::ProcessGroup& group) {
   return ranks;
 }
 
-std::optional<int> known_local_rank() { return current_launch().local_rank; }
+std::optional<int> known_local_rank() { return current_placement().local_rank; }
 
 void settle_on_host(c10d::Store& store, int rank, int world_size) {
-  const Launch launch = current_launch();
-  if (!launch.local_world_size && world_size > 1) {
+  const Placement placement = current_placement();
+  if (!placement.local_world_size && world_size > 1) {
     Place place = ask_other_ranks(store, rank, world_size);
-    place.local_rank = launch.local_rank.value_or(place.local_rank);
+    place.local_rank = placement.local_rank.value_or(place.local_rank);
     const std::lock_guard lock(job().mutex);
     job().settled = place;
   }
@@ -187,27 +187,28 @@ void shutdown() {
   if (group.use_count() == 1) group->shutdown();
 }
 
-bool is_distributed() { return world_size() > 1 || !portable::read_launch().launcher.empty(); }
+bool is_distributed() { return world_size() > 1 || !portable::read_placement().launcher.empty(); }
 
 int rank() {
   const portable::GroupPtr group = portable::default_group();
-  return group ? group->getRank() : portable::read_launch().rank;
+  return group ? group->getRank() : portable::read_placement().rank;
 }
 
 int world_size() {
   const portable::GroupPtr group = portable::default_group();
-  return group ? group->getSize() : portable::read_launch().world_size;
+  return group ? group->getSize() : portable::read_placement().world_size;
 }
 
 int local_rank() {
-  const portable::Launch launch = portable::current_launch();
-  return launch.local_rank ? *launch.local_rank : launch.rank % portable::likely_ranks_per_host(launch);
+  const portable::Placement placement = portable::current_placement();
+  return placement.local_rank ? *placement.local_rank
+                              : placement.rank % portable::likely_ranks_per_host(placement);
 }
 
 int local_world_size() {
-  const portable::Launch launch = portable::current_launch();
-  if (launch.local_world_size) return *launch.local_world_size;
-  return std::max(portable::likely_ranks_per_host(launch), launch.local_rank.value_or(0) + 1);
+  const portable::Placement placement = portable::current_placement();
+  if (placement.local_world_size) return *placement.local_world_size;
+  return std::max(portable::likely_ranks_per_host(placement), placement.local_rank.value_or(0) + 1);
 }
 
 std::string backend(OptionalDevice which, bool with_cpu) {

@@ -54,13 +54,13 @@ std::optional<LauncherVariables> find_launcher() {
 }
 
 // Slurm lists the tasks of every node, as in "4(x2),3".
-std::optional<int> slurm_tasks_on_this_node(Launch& launch) {
+std::optional<int> slurm_tasks_on_this_node(Placement& placement) {
   const char* name =
       variable("SLURM_STEP_TASKS_PER_NODE").empty() ? "SLURM_TASKS_PER_NODE" : "SLURM_STEP_TASKS_PER_NODE";
   if (variable(name).empty()) {
-    return read_count("SLURM_NNODES") == 1 ? std::optional(launch.world_size) : std::nullopt;
+    return read_count("SLURM_NNODES") == 1 ? std::optional(placement.world_size) : std::nullopt;
   }
-  launch.variables.emplace_back(name);
+  placement.variables.emplace_back(name);
   int64_t node = read_count("SLURM_NODEID").value_or(0);
   std::istringstream runs{variable(name)};
   for (std::string run; std::getline(runs, run, ',');) {
@@ -86,40 +86,40 @@ std::string job_id() {
 
 }  // namespace
 
-Launch read_launch() {
+Placement read_placement() {
   const auto names = find_launcher();
   if (!names) return {};
-  Launch launch{.launcher = names->launcher, .job = job_id()};
+  Placement placement{.launcher = names->launcher, .job = job_id()};
   const auto read = [&](const char* name) {
     const auto value = read_count(name);
-    if (value) launch.variables.emplace_back(name);
+    if (value) placement.variables.emplace_back(name);
     return value;
   };
-  launch.rank = *read(names->rank);
+  placement.rank = *read(names->rank);
   const auto world_size = read(names->world_size);
-  TORCH_CHECK_VALUE(world_size || launch.rank == 0, names->rank, " is ", launch.rank, ", but ",
+  TORCH_CHECK_VALUE(world_size || placement.rank == 0, names->rank, " is ", placement.rank, ", but ",
                     names->world_size, " is not set");
-  launch.world_size = world_size.value_or(1);
-  launch.local_rank = read(names->local_rank);
-  launch.local_world_size =
-      names->local_world_size ? read(names->local_world_size) : slurm_tasks_on_this_node(launch);
+  placement.world_size = world_size.value_or(1);
+  placement.local_rank = read(names->local_rank);
+  placement.local_world_size =
+      names->local_world_size ? read(names->local_world_size) : slurm_tasks_on_this_node(placement);
 
   const auto check_below = [](const char* name, int value, const char* bound_name, int bound) {
     TORCH_CHECK_VALUE(value < bound, name, " is ", value, ", which must be less than ", bound_name, " (",
                       bound, ")");
   };
-  check_below(names->rank, launch.rank, names->world_size, launch.world_size);
-  if (launch.local_world_size) {
+  check_below(names->rank, placement.rank, names->world_size, placement.world_size);
+  if (placement.local_world_size) {
     const char* name = names->local_world_size ? names->local_world_size : "the node's task count";
-    TORCH_CHECK_VALUE(*launch.local_world_size > 0 && *launch.local_world_size <= launch.world_size, name,
-                      " is ", *launch.local_world_size, ", which must be from 1 to ", names->world_size, " (",
-                      launch.world_size, ")");
-    if (!launch.local_rank) launch.local_rank = launch.rank % *launch.local_world_size;
-    check_below(names->local_rank, *launch.local_rank, name, *launch.local_world_size);
-  } else if (launch.local_rank && launch.world_size > 1) {
-    check_below(names->local_rank, *launch.local_rank, names->world_size, launch.world_size);
+    TORCH_CHECK_VALUE(*placement.local_world_size > 0 && *placement.local_world_size <= placement.world_size,
+                      name, " is ", *placement.local_world_size, ", which must be from 1 to ",
+                      names->world_size, " (", placement.world_size, ")");
+    if (!placement.local_rank) placement.local_rank = placement.rank % *placement.local_world_size;
+    check_below(names->local_rank, *placement.local_rank, name, *placement.local_world_size);
+  } else if (placement.local_rank && placement.world_size > 1) {
+    check_below(names->local_rank, *placement.local_rank, names->world_size, placement.world_size);
   }
-  return launch;
+  return placement;
 }
 
 }  // namespace anypu::portable

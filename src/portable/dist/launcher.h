@@ -7,7 +7,7 @@
 namespace anypu::portable {
 
 // What the launcher's environment variables say. A process that none started is rank 0 of 1.
-struct Launch {
+struct Placement {
   // Empty without a launcher.
   std::string launcher;
   int rank = 0;
@@ -21,6 +21,6 @@ struct Launch {
 };
 
 // Throws, naming the variable, if the values make no sense.
-Launch read_launch();
+Placement read_placement();
 
 }  // namespace anypu::portable

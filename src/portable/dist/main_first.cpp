@@ -20,8 +20,8 @@ constexpr std::chrono::seconds kLongestSilence{30};
 constexpr std::chrono::seconds kLongestSignOff{10};
 constexpr std::string_view kSucceeded = "succeeded";
 
-enum class Block { kNone, kPerHost, kPerJob };
-std::atomic<Block> active_block = Block::kNone;
+enum class Turn { kNone, kPerHost, kPerJob };
+std::atomic<Turn> active_block = Turn::kNone;
 
 // The fields of a call's payload.
 enum MainFirstField { kLocalRankField, kHostField, kScopeField, kPidField, kStartTimeField, kBlockIdField };
@@ -49,21 +49,21 @@ void poll_until(const std::function<bool()>& done) {
 MainFirst::MainFirst(bool local_only) {
   // An inner block is already ordered by the outer one, unless it asks for more.
   if (is_active()) {
-    TORCH_CHECK(local_only || active_block == Block::kPerJob,
+    TORCH_CHECK(local_only || active_block == Turn::kPerJob,
                 "dist.main_process_first: a block for the whole job cannot be inside one for each host");
     return;
   }
   meet(local_only);
   if (store_ && !is_main_) wait_for_mains();
   outermost_ = true;
-  active_block = local_only ? Block::kPerHost : Block::kPerJob;
+  active_block = local_only ? Turn::kPerHost : Turn::kPerJob;
 }
 
 MainFirst::~MainFirst() {
-  if (outermost_) active_block = Block::kNone;
+  if (outermost_) active_block = Turn::kNone;
 }
 
-bool MainFirst::is_active() { return active_block != Block::kNone; }
+bool MainFirst::is_active() { return active_block != Turn::kNone; }
 
 std::string MainFirst::key(const char* name, int rank) const {
   return c10::str("anypu/main_first/", block_id_, "/", name, "/", rank);
@@ -172,7 +172,7 @@ void MainFirst::sign_off() noexcept {
 }
 
 void MainFirst::leave(const std::optional<std::string>& error) {
-  if (std::exchange(outermost_, false)) active_block = Block::kNone;
+  if (std::exchange(outermost_, false)) active_block = Turn::kNone;
   if (!std::exchange(is_main_, false)) return;
   heartbeat_ = {};
   try {

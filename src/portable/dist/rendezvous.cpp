@@ -44,23 +44,23 @@ std::optional<int> listen_on_loopback(uint16_t& port) {
 
 // mpirun and srun choose no port, so rank 0 takes a free one and tells the others through a socket
 // named after the job. The name is abstract: it goes with the process and leaves nothing stale.
-uint16_t share_port(const Launch& launch, uint16_t port, milliseconds timeout) {
+uint16_t share_port(const Placement& placement, uint16_t port, milliseconds timeout) {
   sockaddr_un address{AF_UNIX};
-  const std::string name = c10::str("anypu-", getuid(), "-", std::hash<std::string>()(launch.job));
+  const std::string name = c10::str("anypu-", getuid(), "-", std::hash<std::string>()(placement.job));
   std::memcpy(address.sun_path + 1, name.data(), name.size());
   const auto* generic = reinterpret_cast<sockaddr*>(&address);
   const int channel = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   const auto closer = c10::make_scope_exit([channel] { close(channel); });
   const auto deadline = std::chrono::steady_clock::now() + timeout;
 
-  if (launch.rank == 0) {
+  if (placement.rank == 0) {
     TORCH_CHECK(bind(channel, generic, sizeof address) == 0 && listen(channel, SOMAXCONN) == 0,
                 "dist.init: cannot announce this job on the host (", c10::utils::str_error(errno),
                 "). Set MASTER_PORT to a free port.");
-    int missing = launch.world_size - 1;
+    int missing = placement.world_size - 1;
     wait_interruptibly([&] {
       TORCH_CHECK_WITH(DistStoreError, std::chrono::steady_clock::now() < deadline, "dist.init: ", missing,
-                       " of ", launch.world_size, " ranks did not come within ", timeout.count(), " ms");
+                       " of ", placement.world_size, " ranks did not come within ", timeout.count(), " ms");
       pollfd caller{channel, POLLIN};
       if (poll(&caller, 1, kInterruptPeriod.count()) == 1) {
         const int peer = accept4(channel, nullptr, nullptr, SOCK_CLOEXEC);
@@ -83,11 +83,11 @@ uint16_t share_port(const Launch& launch, uint16_t port, milliseconds timeout) {
   return port;
 }
 
-c10::intrusive_ptr<c10d::Store> connect_store(const Launch& launch, milliseconds timeout) {
-  const bool one_host = launch.local_world_size == launch.world_size;
+c10::intrusive_ptr<c10d::Store> connect_store(const Placement& placement, milliseconds timeout) {
+  const bool one_host = placement.local_world_size == placement.world_size;
   std::string host(variable("MASTER_ADDR"));
-  TORCH_CHECK_VALUE(!host.empty() || one_host, "dist.init: the ", launch.world_size, " ranks ",
-                    launch.local_world_size ? "are" : "may be",
+  TORCH_CHECK_VALUE(!host.empty() || one_host, "dist.init: the ", placement.world_size, " ranks ",
+                    placement.local_world_size ? "are" : "may be",
                     " on several hosts. Set MASTER_ADDR to the address of rank 0's host on all of them, and "
                     "MASTER_PORT unless port 29500 is free there.");
 
@@ -103,9 +103,9 @@ c10::intrusive_ptr<c10d::Store> connect_store(const Launch& launch, milliseconds
   if (pick_port) options.port = 0;
   if (pick_port || host.empty()) host = kLoopback;
 
-  options.isServer = launch.rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
+  options.isServer = placement.rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
   if (options.isServer && host == kLoopback) options.masterListenFd = listen_on_loopback(options.port);
-  if (pick_port) options.port = share_port(launch, options.port, timeout);
+  if (pick_port) options.port = share_port(placement, options.port, timeout);
   return c10::make_intrusive<c10d::TCPStore>(host, options);
 }
 
@@ -115,8 +115,8 @@ bool is_loopback(std::string_view host) {
   return host == "localhost" || host == "::1" || host.starts_with("127.");
 }
 
-c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, milliseconds timeout) {
-  if (launch.world_size == 1) return c10::make_intrusive<c10d::HashStore>();
+c10::intrusive_ptr<c10d::Store> open_store(const Placement& placement, milliseconds timeout) {
+  if (placement.world_size == 1) return c10::make_intrusive<c10d::HashStore>();
 
   // Connections outlive a shutdown, or a rank that starts again could reach a server about to close.
   struct Connection {
@@ -126,7 +126,7 @@ c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, milliseconds ti
   static auto& connections = *new std::map<std::string, Connection>;
   Connection& connection =
       connections[c10::str(getpid(), "/", variable("MASTER_ADDR"), "/", variable("MASTER_PORT"))];
-  if (!connection.store) connection.store = connect_store(launch, timeout);
+  if (!connection.store) connection.store = connect_store(placement, timeout);
   connection.store->setTimeout(timeout);
   // torchrun keeps its store when it restarts the ranks.
   return c10::make_intrusive<c10d::PrefixStore>(

@@ -12,6 +12,6 @@ namespace anypu::portable {
 bool is_loopback(std::string_view host);
 
 // A store that all ranks of the job share, empty on each call. Blocks until it can be reached.
-c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, std::chrono::milliseconds timeout);
+c10::intrusive_ptr<c10d::Store> open_store(const Placement& placement, std::chrono::milliseconds timeout);
 
 }  // namespace anypu::portable

@@ -5,28 +5,34 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <string>
+
+#include "runtime/memory/promises.h"
 
 namespace anypu::runtime {
 
 // Bytes that this process could still touch: the machine's available memory, or less under a cgroup's limit.
 uint64_t available_host_memory();
 
-// Anonymous mappings that are committed when touched, and refused if touching them all could not succeed.
-// Each is a mapping of its own, so that it can be protected or replaced by a shared one in place.
-// Thread-safe.
+// Anonymous mappings that are committed when touched, and refused if touching them all could not succeed,
+// those of other processes included. Each is a mapping of its own, so that it can be protected or replaced by
+// a shared one in place. Thread-safe.
 class HostMemory {
  public:
-  explicit HostMemory(std::function<uint64_t()> available = available_host_memory)
-      : available_(std::move(available)) {}
+  explicit HostMemory(std::function<uint64_t()> available = available_host_memory,
+                      const std::string& shared_file = "/proc/meminfo")
+      : available_(std::move(available)), promises_(shared_file) {}
 
   // Null if the host cannot back it. A forked child inherits the mapping only if `inherited`.
   void* map(size_t bytes, bool inherited);
   void unmap(void* address);
 
  private:
+  bool has_room_for(size_t bytes) const;
   uint64_t untouched_bytes() const;
 
   const std::function<uint64_t()> available_;
+  const Promises promises_;
   std::mutex mutex_;
   std::map<void*, size_t> mappings_;
   uint64_t mapped_bytes_ = 0;

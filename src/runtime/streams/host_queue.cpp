@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/interrupt.h"
+#include "base/system.h"
 
 namespace anypu::runtime {
 namespace {
@@ -39,7 +40,7 @@ void prepare_worker_thread(int priority) {
   for (const int signal : {SIGINT, SIGTERM, SIGALRM, SIGCHLD}) sigaddset(&signals, signal);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   // A priority is a hint: without the right to raise it, the call fails and nothing changes.
-  if (priority < 0) setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, getpid()) - 5);
+  if (priority < 0) setpriority(PRIO_PROCESS, thread_id(), getpriority(PRIO_PROCESS, getpid()) - 5);
 }
 
 }  // namespace

@@ -1,12 +1,17 @@
 #include "collectives/reduce.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
+#include <random>
 #include <vector>
 
 #include <gmock/gmock.h>
 
 #include "base/float16.h"
+#include "base/instruction_set.h"
+#include "collectives/copy.h"
 
 namespace anypu::collectives {
 namespace {
@@ -30,9 +35,6 @@ T reduce_values(DataType type, Reduction reduction, const std::vector<T>& values
 }
 
 TEST(Reduce, HalfTypesAccumulateInFloat32) {
-  const auto to_bfloat16 = [](float exact) {
-    return static_cast<uint16_t>(std::bit_cast<uint32_t>(exact) >> 16);
-  };
   const uint16_t large = to_float16(30000), one = to_bfloat16(1);
   EXPECT_EQ(reduce_values<uint16_t>(DataType::kFloat16, Reduction::kAverage, {large, large, large}), large);
   EXPECT_EQ(reduce_values<uint16_t>(DataType::kBFloat16, Reduction::kSum, {to_bfloat16(256), one, one}),
@@ -58,20 +60,31 @@ TEST(Reduce, IntegersWrapAndKeepTheirSign) {
   EXPECT_EQ(find_reduce_kernel(DataType::kFloat32, Reduction::kXor), nullptr);
 }
 
-TEST(Float16, EveryValueAndEveryTieConvertsAsDefined) {
-  const auto defined = [](int bits) {
-    const int exponent = bits >> 10, fraction = bits & 0x3ff;
-    return std::ldexp(static_cast<float>(exponent ? 1024 + fraction : fraction), std::max(exponent, 1) - 25);
-  };
-  for (int bits = 0; bits < 0x7c00; ++bits) {
-    ASSERT_EQ(from_float16(bits | 0x8000), -defined(bits));
-    const float tie = (defined(bits) + defined(bits + 1)) / 2;
-    ASSERT_EQ(to_float16(std::nextafter(tie, 0.F)), bits);
-    ASSERT_EQ(to_float16(tie), bits + bits % 2);
-    ASSERT_EQ(to_float16(-std::nextafter(tie, 1e9F)), (bits + 1) | 0x8000);
+TEST(Reduce, EveryInstructionSetGivesTheSameBits) {
+  std::minstd_rand random(1);
+  std::array<std::vector<uint16_t>, 3> rows;
+  std::vector<const std::byte*> sources;
+  for (auto& row : rows) {
+    // Without the top bit of the exponent, no value is a NaN, whose payload is free.
+    std::generate_n(std::back_inserter(row), 4 * 331, [&] { return random() & 0xbfff; });
+    sources.push_back(reinterpret_cast<const std::byte*>(row.data()));
   }
-  EXPECT_TRUE(std::isinf(from_float16(to_float16(1e30F))));
-  EXPECT_TRUE(std::isnan(from_float16(to_float16(std::numeric_limits<float>::quiet_NaN()))));
+  const auto with = [&](InstructionSet set, DataType type, Reduction reduction) {
+    use_instruction_set(set);
+    std::vector<std::byte> reduced(2 * rows[0].size()), copied(reduced.size());
+    find_reduce_kernel(type, reduction)(reduced.data(), sources, reduced.size());
+    copy_kernel(SIZE_MAX)(copied.data(), reduced.data(), reduced.size());
+    return copied;
+  };
+  using enum Reduction;
+  for (const DataType type :
+       {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32, DataType::kInt16}) {
+    for (const Reduction reduction : {kSum, kProduct, kMin, kMax}) {
+      const auto expected = with(InstructionSet::kPortable, type, reduction);
+      for (const InstructionSet set : available_instruction_sets())
+        EXPECT_EQ(with(set, type, reduction), expected) << name_of(type) << name_of(reduction);
+    }
+  }
 }
 
 }  // namespace

@@ -9,7 +9,7 @@
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "anypu/anypu.h"
-#include "portable/device/cuda_driver.h"
+#include "cuda_driver/devices.h"
 #include "portable/device/host.h"
 #include "portable/dist/backend_registry.h"
 #include "portable/dist/job.h"
@@ -65,6 +65,12 @@ TEST_F(FakeHost, AVersionOneContainerSeesItsGroupAsTheRoot) {
   EXPECT_EQ(memory().free, 0);
 }
 
+TEST_F(FakeHost, AVersionOneHierarchyMayHaveSeveralControllers) {
+  write("proc/self/cgroup", "4:cpu,memory:/job\n");
+  write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "4096\n");
+  EXPECT_EQ(memory().total, 4096);
+}
+
 TEST_F(FakeHost, WhatCannotBeReadIsEmpty) {
   write("proc/self/status", "");
   EXPECT_EQ(memory().allocated, std::nullopt);
@@ -72,9 +78,9 @@ TEST_F(FakeHost, WhatCannotBeReadIsEmpty) {
 
 TEST(CudaDriver, ReadsTheListOfVisibleDevices) {
   for (const auto& [list, count] : {std::pair{"", 0}, {"-1", 0}, {"3, 1", 2}, {"0,9,1", 1}, {"1,1", 0}}) {
-    EXPECT_EQ(portable::count_visible_devices(list, 4), count) << list;
+    EXPECT_EQ(cuda_driver::count_visible_devices(list, 4), count) << list;
   }
-  EXPECT_EQ(portable::count_visible_devices("GPU-8932f937", 4), std::nullopt);
+  EXPECT_EQ(cuda_driver::count_visible_devices("GPU-8932f937", 4), std::nullopt);
 }
 
 TEST(Random, ASeedOrAStateRepeatsTheDraws) {

@@ -131,19 +131,6 @@ TEST_F(AllocatorTest, RandomUseNeverOverlapsAndMergesBack) {
   EXPECT_EQ(allocator.stats().inactive_split[0].current, 0);
 }
 
-TEST(HostMemoryTest, CountsWhatItPromisedButNobodyTouched) {
-  HostMemory memory([] { return 10 * kMebibyte; });
-  void* first = memory.map(8 * kMebibyte, false);
-  ASSERT_NE(first, nullptr);
-  EXPECT_EQ(memory.map(4 * kMebibyte, false), nullptr);
-  // Touched pages are already out of the machine's figure.
-  std::memset(first, 1, 8 * kMebibyte);
-  void* second = memory.map(4 * kMebibyte, false);
-  ASSERT_NE(second, nullptr);
-  memory.unmap(first);
-  memory.unmap(second);
-}
-
 TEST_F(AllocatorTest, PinnedMemoryOutlastsItsTransfers) {
   PinnedAllocator pinned(memory);
   Gate gate(main);

@@ -4,9 +4,9 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "base/text.h"
+#include "cuda_driver/devices.h"
 #include "npu/errors.h"
 #include "npu/handles.h"
-#include "portable/device/cuda_driver.h"
 
 namespace anypu::npu {
 namespace {
@@ -27,7 +27,7 @@ void gpu::check_available() {
   TORCH_CHECK(at::detail::getCUDAHooks().isBuilt(),
               "--on cuda needs a CUDA build of PyTorch, and the installed one is built without CUDA.",
               pta_error(ErrorCode::kNotSupported));
-  const std::optional<int> quiet_count = portable::count_cuda_devices_quietly();
+  const std::optional<int> quiet_count = cuda_driver::count_devices_quietly();
   if ((quiet_count ? *quiet_count : gpu_guard().deviceCount()) > 0) return;
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   TORCH_CHECK(false, "--on cuda needs a GPU. PyTorch is a CUDA build, but finds none",
