@@ -9,8 +9,10 @@
 #include "npu/device/hf32.h"
 #include "npu/executors/cuda/gpus.h"
 #include "npu/handles.h"
+#include "npu/kernels/executor.h"
 #include "npu/kernels/generator.h"
 #include "npu/launch/hold.h"
+#include "npu/planner/meta_plan.h"
 #include "npu/planner/plan.h"
 #include "runtime/streams/host_queue.h"
 
@@ -22,12 +24,14 @@ using runtime::Runtime;
 void bind_npu_lifetime(py::module_& module) {
   module.def("enable", &npu::enable_with);
   module.def("is_enabled", &npu::is_enabled);
-  module.def("on_gpu", &npu::on_gpu);
+  module.def("memory_is_on_host", [] { return npu::executor().abilities.memory_is_on_host; });
   module.def("check_gpu_is_available", torch::wrap_pybind_function(npu::gpu::check_available));
   module.def("start", [] { Runtime::get(); });
   module.def("started", &Runtime::started);
   module.def("in_bad_fork", &Runtime::in_bad_fork);
   module.def("prepare_exit", &Runtime::prepare_exit);
+  module.def("ended_with_unseen_failure", &Runtime::ended_with_unseen_failure);
+  module.def("drain", &Runtime::drain);
   module.def("settle_autograd_threads", &npu::settle_autograd_threads,
              py::call_guard<py::gil_scoped_release>());
   module.def("error_line", [](int part, int code) {
@@ -72,13 +76,18 @@ void bind_npu_test_aids(py::module_& module) {
       .def("release", &npu::Hold::release);
   module.def("allow_running_on_caller", &runtime::allow_running_on_caller);
   module.def("races", [] { return Runtime::get().races(); });
+  module.def("restart_meta_audit", [](bool on) {
+    py::dict found;
+    for (const auto& [name, audit] : npu::restart_meta_audit(on))
+      found[name.c_str()] = py::make_tuple(audit.agreed, audit.unplanned, audit.differences);
+    return found;
+  });
   module.def("dispatch_counters", [] {
     const npu::DispatchCounters& counters = npu::dispatch_counters();
-    return std::map<std::string, int64_t>{{"plans_from_shapes", counters.plans_from_shapes},
-                                          {"plans_from_runs", counters.plans_from_runs},
-                                          {"plans_from_trials", counters.plans_from_trials},
-                                          {"copied_outputs", counters.copied_outputs},
-                                          {"cached_plans", counters.cached_plans}};
+    return std::map<std::string, int64_t>{
+        {"plans_from_shapes", counters.plans_from_shapes}, {"plans_from_meta", counters.plans_from_meta},
+        {"plans_from_runs", counters.plans_from_runs},     {"plans_from_trials", counters.plans_from_trials},
+        {"copied_outputs", counters.copied_outputs},       {"cached_plans", counters.cached_plans}};
   });
 }
 

@@ -3,10 +3,12 @@
 #include "bindings/submodule.h"
 #include "cuda_driver/devices.h"
 #include "cuda_driver/functions.h"
+#include "bindings/values.h"
 #include "npu/compiled/compiled_kernel.h"
 #include "npu/device/formats.h"
 #include "npu/findings/findings.h"
 #include "npu/graph/graph.h"
+#include "npu/kernels/executor.h"
 #include "npu/profiler/profiler.h"
 
 namespace anypu::bindings {
@@ -34,7 +36,12 @@ const Submodule kNpuTools("npu", [](py::module_& module) {
       .def("replay", &npu::Graph::replay)
       .def("reset", &npu::Graph::reset)
       .def("pool", &npu::Graph::pool)
-      .def("dump", &npu::Graph::dump);
+      .def("dump", &npu::Graph::dump)
+      .def("launches", [](const npu::Graph& graph) { return graph.captured("launches").names(); })
+      .def("rebind",
+           [](const npu::Graph& graph, size_t index, const std::string& argument, const py::handle& value) {
+             graph.captured("rebind").rebind(index, argument, to_ivalue(value));
+           });
   module.def("is_capturing", [] {
     return runtime::Runtime::started() &&
            runtime::current_stream(runtime::current_device()).capture() != nullptr;

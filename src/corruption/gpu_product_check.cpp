@@ -5,6 +5,7 @@
 #include <ATen/ops/tensor.h>
 
 #include "npu/kernels/alias.h"
+#include "npu/kernels/executor.h"
 #include "npu/launch/launch.h"
 
 namespace anypu::corruption {
@@ -32,7 +33,7 @@ Tensor line_sums_on_host(const Tensor& a, const Tensor& b, const Tensor& c) {
 }  // namespace
 
 bool lies_on_gpu(const Tensor& tensor) {
-  return tensor.is_cuda() || (tensor.is_privateuseone() && npu::on_gpu());
+  return tensor.is_cuda() || (tensor.is_privateuseone() && !npu::executor().abilities.memory_is_on_host);
 }
 
 std::optional<std::pair<Tensor, Tensor>> judge_on_gpu(const Tensor& a, const Tensor& b, const Tensor& c,
@@ -44,9 +45,13 @@ std::optional<std::pair<Tensor, Tensor>> judge_on_gpu(const Tensor& a, const Ten
     // On aliases, since a chip may have no float64.
     constexpr const char* kName = "check_matmul";
     for (const Tensor& operand : {a, b, c}) npu::check_within_storage(operand, kName);
-    npu::launch_and_wait(
-        runtime::current_stream(c.device().index()), kName, {npu::reads(a), npu::reads(b), npu::reads(c)},
+    npu::FunctionWork sum(
         [&] { sums = line_sums_on_host(npu::alias_of(a), npu::alias_of(b), npu::alias_of(c)); });
+    npu::launch(runtime::current_stream(c.device().index()),
+                {.name = kName,
+                 .kind = npu::LaunchKind::kHostRead,
+                 .accesses = {npu::reads(a), npu::reads(b), npu::reads(c)},
+                 .work = std::move(sum)});
   }
   const int64_t height = c.size(-2), width = c.size(-1);
   const Tensor verdicts = at::empty(sums.sizes().slice(0, sums.dim() - 1), at::kByte);

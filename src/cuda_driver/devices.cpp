@@ -34,10 +34,10 @@ std::optional<int> count_devices_quietly() {
   return list ? count_visible_devices(list, installed) : std::optional<int>(installed);
 }
 
-DeviceProperties properties_of(c10::Device device) {
+Properties properties_of(c10::Device device) {
   DeviceHandle handle = 0;
   if (cuInit.status_of(0) != 0 || cuDeviceGet.status_of(&handle, device.index()) != 0) return {};
-  DeviceProperties properties;
+  Properties properties;
   std::array<char, 256> name{};
   if (cuDeviceGetName.status_of(name.data(), name.size(), handle) == 0) properties.name = name.data();
   if (size_t bytes = 0; cuDeviceTotalMem_v2.status_of(&bytes, handle) == 0) properties.total_memory = bytes;

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
-#include "anypu/device.h"
+#include <c10/core/Device.h>
 
 // What c10 cannot say about GPUs without starting the driver, or at all. Thread-safe.
 namespace anypu::cuda_driver {
@@ -17,7 +19,12 @@ std::optional<int> count_devices_quietly();
 std::optional<int> count_visible_devices(std::string_view list, int installed);
 
 // Leaves empty what the driver does not answer.
-DeviceProperties properties_of(c10::Device device);
+struct Properties {
+  std::optional<std::string> name;
+  std::optional<int64_t> total_memory;
+  std::optional<int64_t> compute_units;
+};
+Properties properties_of(c10::Device device);
 
 struct GpuTraits {
   static GpuTraits of(c10::Device device);

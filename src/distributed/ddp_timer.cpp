@@ -4,7 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
-#include "enable/enable.h"
+#include "distributed/registration.h"
 #include "npu/handles.h"
 
 namespace anypu::distributed {
@@ -35,11 +35,12 @@ class DdpTimer final : public c10d::Timer {
   std::map<Event, std::shared_ptr<runtime::Fence>> fences_;
 };
 
-const npu::OnEnable kRegisterDdpTimer([] {
+}  // namespace
+
+void register_ddp_timer() {
   c10d::TimerRegistry()->Register(npu::kNpu, [](c10::Device device) -> std::unique_ptr<c10d::Timer> {
     return std::make_unique<DdpTimer>(device);
   });
-});
+}
 
-}  // namespace
 }  // namespace anypu::distributed

@@ -4,6 +4,7 @@
 
 #include "npu/handles.h"
 #include "npu/kernels/alias.h"
+#include "npu/kernels/executor.h"
 
 namespace anypu::distributed {
 
@@ -19,8 +20,8 @@ collectives::Block Job::use(const at::Tensor& tensor, bool reads, bool writes) {
   const size_t count = tensor.nbytes() / size_of(engine_type(tensor.scalar_type()));
   if (count == 0) return {};
   npu::check_within_storage(tensor, name);
-  const bool on_gpu = tensor.is_privateuseone() && npu::on_gpu();
-  if (on_gpu || !tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
+  const bool out_of_reach = tensor.is_privateuseone() && !npu::executor().abilities.memory_is_on_host;
+  if (out_of_reach || !tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
     if (writes) at::assert_no_internal_overlap(tensor);
     return {routine.staging.add(npu::alias_of(tensor), reads, writes, buffers_), count};
   }

@@ -3,9 +3,8 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
-#include "anypu/npu.h"
 #include "base/interrupt.h"
-#include "enable/enable.h"
+#include "distributed/registration.h"
 #include "npu/launch/launch.h"
 #include "portable/dist/backend_registry.h"
 
@@ -27,7 +26,10 @@ void launch_job(c10::Stream stream, const Job& job, Work work) {
     accesses.push_back(npu::Access::of(use.tensor, use.writes));
     npu_guard().recordDataPtrOnStream(use.tensor.storage().data_ptr(), stream);
   }
-  npu::launch_blocking(stream, job.name, accesses, std::move(work));
+  npu::launch(npu::runtime_stream(stream), {.name = job.name,
+                                            .kind = npu::LaunchKind::kCollective,
+                                            .accesses = accesses,
+                                            .work = npu::FunctionWork(std::move(work))});
 }
 
 // Polls, because synchronizing would use up the failure that the program's next synchronization should raise.
@@ -163,20 +165,20 @@ class TransferWork final : public StreamWork {
 };
 
 Rules npu_rules(const char* name, chip::CollectiveRules chip::Chip::* limits) {
-  TORCH_CHECK(npu::is_enabled(), name, " needs the npu device, which is not switched on");
+  TORCH_CHECK(runtime::Runtime::is_configured(), name, " needs the npu device, which is not switched on");
   return {name, npu::kNpu, npu::chip().*limits};
 }
 
-const npu::OnEnable register_npu_backends([] {
+}  // namespace
+
+void register_npu_backends() {
   portable::register_backend("hccl", npu::kNpu, [](const auto& store, int rank, int size, auto timeout) {
     return c10::make_intrusive<HcclBackend>(GroupSpec{store, rank, size, timeout}, HcclBackend::Options());
   });
   portable::register_backend("lccl", npu::kNpu, [](const auto& store, int rank, int size, auto timeout) {
     return c10::make_intrusive<LcclBackend>(GroupSpec{store, rank, size, timeout});
   });
-});
-
-}  // namespace
+}
 
 c10::Stream NpuBackend::stream_for(const Job& job, bool blocking) {
   const c10::Device device =

@@ -5,14 +5,14 @@
 #include <ATen/Context.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "npu/device/pinned_memory.h"
 #include "npu/kernels/alias.h"
+#include "npu/kernels/executor.h"
 
 namespace anypu::distributed {
 namespace {
 
 c10::Storage host_storage(size_t bytes, bool for_gpu) {
-  c10::Allocator* allocator = for_gpu ? &npu::page_locked_allocator() : at::getCPUAllocator();
+  c10::Allocator* allocator = for_gpu ? npu::executor().host_allocator() : at::getCPUAllocator();
   return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), allocator};
 }
 

@@ -5,7 +5,7 @@
 #include <torch/csrc/distributed/c10d/symm_mem/SymmetricMemory.hpp>
 
 #include "base/error.h"
-#include "enable/enable.h"
+#include "distributed/registration.h"
 #include "npu/device/allocator.h"
 #include "npu/handles.h"
 
@@ -118,11 +118,12 @@ class NpuSymmetricAllocator final : public c10d::symmetric_memory::SymmetricMemo
   std::map<void*, Allocation> allocations_;
 };
 
-const npu::OnEnable register_symmetric_allocator([] {
+}  // namespace
+
+void register_symmetric_allocator() {
   // Leaked, like the allocator whose memory it holds.
   static const auto* allocator = new c10::intrusive_ptr(c10::make_intrusive<NpuSymmetricAllocator>());
   c10d::symmetric_memory::register_allocator(npu::kNpu, *allocator);
-});
+}
 
-}  // namespace
 }  // namespace anypu::distributed

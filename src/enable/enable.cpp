@@ -1,31 +1,36 @@
 #include "enable/enable.h"
 
+#include <array>
 #include <atomic>
+#include <cstdio>
 #include <cstdlib>
 #include <mutex>
 #include <unistd.h>
-#include <vector>
 
 #include <ATen/Context.h>
 
 #include "anypu/npu.h"
+#include "distributed/registration.h"
+#include "npu/aten/registration.h"
 #include "npu/device/autograd_threads.h"
+#include "npu/device/hf32.h"
+#include "npu/device/registration.h"
 #include "npu/errors.h"
-#include "npu/executors/cuda/executor.h"
-#include "npu/executors/cuda/gpus.h"
+#include "npu/executors/choice.h"
+#include "npu/faults/faults.h"
+#include "npu/graph/graph.h"
 #include "npu/handles.h"
+#include "npu/launch/observer.h"
 #include "npu/planner/registration.h"
+#include "npu/profiler/profiler.h"
+#include "npu/rules/enforced_rules.h"
 #include "npu/rules/observer.h"
+#include "vendor_ops/framework/registration.h"
 
 namespace anypu::npu {
 namespace {
 
 std::atomic<bool> enabled{false};
-
-auto& enable_functions() {
-  static std::vector<void (*)()> functions;
-  return functions;
-}
 
 void check_accelerator_is_free() {
   TORCH_CHECK(!c10::is_privateuse1_backend_registered() && !at::isPrivateUse1HooksRegistered(),
@@ -65,12 +70,57 @@ void finish_work_at_exit() {
   if (gettid() == getpid()) {
     thread_local const Finisher finisher;
   }
-  std::atexit(finish);
+  // Only a handler that is told the status can keep the program's own, and only ending at once can change it.
+  on_exit(
+      [](int status, void* /*unused*/) {
+        finish();
+        if (status != 0 || !runtime::Runtime::ended_with_unseen_failure()) return;
+        std::fflush(nullptr);
+        std::_Exit(EXIT_FAILURE);
+      },
+      nullptr);
 }
 
-}  // namespace
+// All that switching on does, in order. Whatever can refuse has done so before the first step.
+constexpr auto kSteps = std::to_array<void (*)()>({
+    [] { executor().install(); },
+    apply_hf32,
 
-OnEnable::OnEnable(void (*function)()) { enable_functions().push_back(function); }
+    register_guard,
+    register_hooks,
+    register_allocator,
+    register_pinned_allocator,
+    register_format_metadata,
+    register_portable_module,
+    register_accelerator_graph,
+
+    // A fault changes the work that the other two then see.
+    observe_faults,
+    observe_races,
+    register_profiler,
+
+    register_storage_ops,
+    register_copies,
+    register_accelerator_ops,
+    register_rnn_cells,
+    register_sync_batch_norm,
+    register_autocast,
+    register_enforced_rules,
+    vendor_ops::register_operators,
+    // These two look at what has been registered so far.
+    claim_remaining_operators,
+    observe_operators,
+
+    distributed::register_npu_backends,
+    distributed::register_ddp_timer,
+    distributed::register_symmetric_allocator,
+
+    // After all the others, because the name is what makes it the accelerator.
+    [] { c10::register_privateuse1_backend("npu"); },
+    finish_work_at_exit,
+});
+
+}  // namespace
 
 void enable_with(const runtime::OptionValues& given) {
   static std::mutex mutex;
@@ -79,20 +129,10 @@ void enable_with(const runtime::OptionValues& given) {
 
   const runtime::Settings settings = runtime::read_settings(given);
   check_accelerator_is_free();
-  if (settings.on_gpu) {
-    gpu::check_available();
-  } else {
-    // Helpers look for CUDA before they look for an NPU.
-    setenv("CUDA_VISIBLE_DEVICES", "", 1);
-  }
-  runtime::Runtime::configure(settings,
-                              {settings.on_gpu ? gpu::make_executor : nullptr, ensure_autograd_threads});
-  for (const auto function : enable_functions()) function();
-  claim_remaining_operators();
-  observe_operators();
-  // Last, because the name is what makes it the accelerator.
-  c10::register_privateuse1_backend("npu");
-  finish_work_at_exit();
+  chosen_executor = choose_executor(settings).release();
+  runtime::Runtime::configure(settings, {[](runtime::HostMemory& memory) { return executor().start(memory); },
+                                         ensure_autograd_threads});
+  for (const auto step : kSteps) step();
   enabled = true;
 }
 

@@ -31,11 +31,6 @@ inline c10::Stream torch_stream(const runtime::Stream& stream) {
 inline constexpr c10::DeviceType kGpu = c10::DeviceType::CUDA;
 inline constexpr c10::DispatchKey kGpuKey = c10::DispatchKey::CUDA;
 
-inline bool on_gpu() { return runtime::Runtime::settings().on_gpu; }
-
-// Where an npu device's memory lies and its kernels run: the CPU, or one of the GPUs.
-c10::Device kernel_device(int index);
-
 inline const chip::Chip& chip() { return *runtime::Runtime::settings().chip; }
 
 }  // namespace anypu::npu

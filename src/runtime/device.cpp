@@ -1,6 +1,9 @@
 #include "runtime/device.h"
 
+#include <algorithm>
+
 #include "base/error.h"
+#include "runtime/streams/spoiled_memory.h"
 
 namespace anypu::runtime {
 
@@ -31,15 +34,18 @@ const Stream& Device::next_stream(int priority) {
 void Device::synchronize() const {
   // All of them finish before any failure is thrown.
   drain();
+  if (any_memory_spoiled()) {
+    const std::vector<AllocationId> live = allocator_.live_allocations();
+    // Otherwise another thread has queued work, which may read what has been freed since.
+    if (idle()) forget_spoiled_memory(streams_[0]->device(), live);
+  }
   for (const auto& stream : streams_) {
     if (stream->queue().used() || stream->capture() != nullptr) stream->synchronize();
   }
 }
 
 void Device::drain() const {
-  for (const auto& stream : streams_) {
-    if (!stream->queue().idle()) stream->queue().fence(false)->wait();
-  }
+  for (const auto& stream : streams_) stream->drain();
 }
 
 bool Device::idle() const {

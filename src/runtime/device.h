@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/memory/caching_allocator.h"
+#include "runtime/sanitizer/sanitizer.h"
 #include "runtime/settings/settings.h"
 #include "runtime/streams/stream.h"
 

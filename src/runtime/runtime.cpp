@@ -20,27 +20,32 @@ std::atomic<Runtime*> running{nullptr};
 std::atomic<int> device_count_at_start{0};
 std::atomic<bool> forked_after_start{false};
 std::atomic<bool> exiting{false};
+std::atomic<bool> configured{false};
+std::atomic<bool> unseen_failure{false};
 
-struct Selection {
+struct Choice {
   int device = 0;
   std::array<uint8_t, kMaxDevices> streams{};
 };
-constinit thread_local Selection selection;
+constinit thread_local Choice choice;
 
 }  // namespace
 
 void Runtime::configure(const Settings& settings, Hooks hooks) {
   configured_settings = settings;
   start_hooks = hooks;
+  configured = true;
   set_device_for_errors([] { return started() ? current_device() : -1; });
   // An earlier run's report must not pass for this one's, even if the device is never used.
   if (!settings.report.empty()) update_report_file(settings.report);
 }
 
+bool Runtime::is_configured() { return configured; }
+
 Settings& Runtime::configured_settings = *new Settings();
 
 Runtime::Runtime()
-    : executor_(start_hooks.make_executor != nullptr ? start_hooks.make_executor()
+    : executor_(start_hooks.make_executor != nullptr ? start_hooks.make_executor(host_memory_)
                                                      : std::make_unique<HostExecutor>(host_memory_)) {
   if (const auto seed = settings().shuffle_seed)
     executor_ = std::make_unique<ShuffledExecutor>(std::move(executor_), *seed);
@@ -109,6 +114,13 @@ int Runtime::device_count() {
 
 bool Runtime::operators_block() { return settings().blocking || exiting.load(std::memory_order_relaxed); }
 
+bool Runtime::ended_with_unseen_failure() { return unseen_failure && !in_bad_fork(); }
+
+void Runtime::drain() {
+  if (!started()) return;
+  for (const auto& device : get().devices_) device->drain();
+}
+
 void Runtime::prepare_exit(bool finish_work) {
   const bool first_call = !exiting.exchange(true);
   if (!started()) return;
@@ -127,18 +139,25 @@ void Runtime::finish_work_or_drop_it(bool finish_work) {
     // Shuffled work does not run unless somebody waits for it.
     if (settings().shuffle_seed) return;
     const auto deadline = std::chrono::steady_clock::now() + kAbandonPatience;
-    while (!std::ranges::all_of(devices_, &Device::idle) && std::chrono::steady_clock::now() < deadline) {
+    // A dropped task may need the interpreter's lock to let go of what it holds.
+    wait_interruptibly([&] {
+      if (std::ranges::all_of(devices_, &Device::idle)) return true;
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
+      return std::chrono::steady_clock::now() > deadline;
+    });
     return;
   }
   if (work_abandoned()) return;
-  for (const auto& device : devices_) device->drain();
+  drain();
   for (const auto& device : devices_) {
-    try {
-      device->synchronize();
-    } catch (const std::exception& failure) {
-      std::fprintf(stderr, "anypu: the program ended without seeing this error: %s\n", failure.what());
+    for (int id = 0; id < Device::kStreams; ++id) {
+      try {
+        if (device->stream(id).queue().used() && device->stream(id).capture() == nullptr)
+          device->stream(id).synchronize();
+      } catch (const std::exception& failure) {
+        unseen_failure = true;
+        std::fprintf(stderr, "anypu: the program ended without seeing this error: %s\n", failure.what());
+      }
     }
   }
 }
@@ -158,15 +177,13 @@ void check_device_index(int index) {
       error_line(ErrorModule::kPta, ErrorCode::kValue));
 }
 
-int current_device() noexcept { return selection.device; }
+int current_device() noexcept { return choice.device; }
 
-void set_current_device(int device) noexcept { selection.device = device; }
+void set_current_device(int device) noexcept { choice.device = device; }
 
-int current_stream_id(int device) noexcept { return selection.streams[device]; }
+int current_stream_id(int device) noexcept { return choice.streams[device]; }
 
-void set_current_stream_id(int device, int id) noexcept {
-  selection.streams[device] = static_cast<uint8_t>(id);
-}
+void set_current_stream_id(int device, int id) noexcept { choice.streams[device] = static_cast<uint8_t>(id); }
 
 const Stream& current_stream(int device) {
   const Device& card = Runtime::get().device(device);

@@ -18,12 +18,13 @@ class Runtime {
   // What the layer with PyTorch contributes to the start. Either may be null.
   struct Hooks {
     // In the place of the host's.
-    std::unique_ptr<Executor> (*make_executor)();
+    std::unique_ptr<Executor> (*make_executor)(HostMemory& memory);
     void (*on_start)();
   };
 
   // Called once, before anything else here.
   static void configure(const Settings& settings, Hooks hooks = {});
+  static bool is_configured();
   static const Settings& settings() { return configured_settings; }
 
   // Starts it if need be. Throws in a child that was forked after the start.
@@ -37,6 +38,10 @@ class Runtime {
   // Afterwards operators block, so that none is running when the process's statics go.
   static void prepare_exit(bool finish_work);
   static bool operators_block();
+  // Whether that printed any, so that the process must not end with success.
+  static bool ended_with_unseen_failure();
+  // Waits for every device's work, as Stream::drain does. Starts nothing.
+  static void drain();
 
   // Throws for an index that is not a visible device.
   Device& device(int index);

@@ -62,6 +62,24 @@ def blocked_stream():
 
 
 @contextlib.contextmanager
+def busy(seconds=0.2):
+    """Holds the current stream for the block, or for that long if the block waits for it."""
+    hold = C.npu.Hold(seconds)
+    try:
+        yield
+    finally:
+        hold.release()
+
+
+def captured(function):
+    """Returns a graph of the function, and what the function returned."""
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        result = function()
+    return graph, result
+
+
+@contextlib.contextmanager
 def counted():
     """Yields a dict that, after the block, says how each of the dispatcher's counters changed."""
     torch.npu.synchronize()

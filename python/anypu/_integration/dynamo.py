@@ -130,7 +130,7 @@ def _compile_for_torchair(module: torch.fx.GraphModule, inputs: list[Any], **_: 
 
 def register() -> None:
     for name in ("npu", *(f"npu:{index}" for index in range(32))):
-        register_interface_for_device(name, _GpuInterface if C.npu.on_gpu() else NpuInterface)
+        register_interface_for_device(name, NpuInterface if C.npu.memory_is_on_host() else _GpuInterface)
     torch._dynamo.register_backend(_compile_for_torchair, "npu")
     torch._dynamo.register_backend(_compile_for_replay, "npugraphs")
     torch._dynamo.register_backend(_compile_for_replay, "npugraph_ex")

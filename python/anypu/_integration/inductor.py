@@ -105,10 +105,10 @@ class _NamesTheTarget(CustomGraphModulePass):
         pass
 
     def uuid(self) -> str:
-        return f"{__name__} {_triton.fingerprint() if C.npu.on_gpu() else None}"
+        return f"{__name__} {None if C.npu.memory_is_on_host() else _triton.fingerprint()}"
 
 
 def register() -> None:
-    scheduling = _TritonScheduling if C.npu.on_gpu() else CppScheduling
+    scheduling = CppScheduling if C.npu.memory_is_on_host() else _TritonScheduling
     common.register_backend_for_device("npu", scheduling, _Wrapper, device_custom_pass=_NamesTheTarget())
     common.register_device_op_overrides("npu", _DeviceOperations())

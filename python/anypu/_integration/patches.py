@@ -45,7 +45,7 @@ def _print_without_float64(printing: ModuleType) -> None:
 def _schedule_like_the_cpu(scheduler: ModuleType) -> None:
     from anypu._native import C
 
-    if C.npu.on_gpu():
+    if not C.npu.memory_is_on_host():
         return
     is_cpu = scheduler.BaseSchedulerNode.is_cpu
     scheduler.BaseSchedulerNode.is_cpu = lambda node: (

@@ -33,7 +33,7 @@ def register(device_module: ModuleType) -> None:
     when_imported(
         "torch._inductor.graph", lambda _: importlib.import_module("anypu._integration.inductor").register()
     )
-    apply_patches(PATCHES + GPU_PATCHES if C.npu.on_gpu() else PATCHES)
+    apply_patches(PATCHES if C.npu.memory_is_on_host() else PATCHES + GPU_PATCHES)
     when_imported("torch.distributed.tensor", lambda _: importlib.import_module("anypu._integration.dtensor"))
     _logging.configure()
     _step_times.start_if_asked()

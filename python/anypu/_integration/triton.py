@@ -37,7 +37,7 @@ def properties(device: torch.types.Device = None) -> GpuProperties:
 
 @functools.cache
 def is_usable() -> bool:
-    has_triton = C.npu.on_gpu() and importlib.util.find_spec("triton") is not None
+    has_triton = not C.npu.memory_is_on_host() and importlib.util.find_spec("triton") is not None
     return has_triton and C.npu.gpu_traits(0) is not None and properties(0).major >= 7
 
 

@@ -93,4 +93,4 @@ def inject_fault(
         raise ValueError(f"Faults can be injected only into npu devices, but got {where}")
     index = -1 if where.index is None else where.index
     launch = "" if operator is None else _launch_name(operator)
-    return Fault(C.numerics.Fault(_KINDS.index(name), index, launch, after, count, element, bit))
+    return Fault(C.npu.Fault(_KINDS.index(name), index, launch, after, count, element, bit))

@@ -10,8 +10,8 @@
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/searchsorted.h>
 
-#include "enable/enable.h"
-#include "npu/planner/registration.h"
+#include "npu/aten/registration.h"
+#include "npu/kernels/library.h"
 #include "npu/planner/run_operator.h"
 
 namespace anypu::npu {
@@ -108,7 +108,9 @@ void fill_in_with_out(const std::string& name) {
   fill_in((name + "_out").c_str(), torch::CppFunction(TORCH_FN(IntoOut<Function>::call)));
 }
 
-const OnEnable kRegisterAcceleratorOps([] {
+}  // namespace
+
+void register_accelerator_ops() {
   kernel_library()
       .impl("repeat_interleave.Tensor", TORCH_FN(repeat_indices))
       .impl("histc", TORCH_FN(histc))
@@ -118,7 +120,6 @@ const OnEnable kRegisterAcceleratorOps([] {
   fill_in_with_out<bmm_as>("bmm.dtype");
   fill_in_with_out<addmm_as>("addmm.dtype");
   fill_in_with_out<baddbmm_as>("baddbmm.dtype");
-});
+}
 
-}  // namespace
 }  // namespace anypu::npu

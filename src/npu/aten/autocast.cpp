@@ -5,9 +5,9 @@
 
 #include <ATen/autocast_mode.h>
 
-#include "enable/enable.h"
+#include "npu/aten/registration.h"
 #include "npu/handles.h"
-#include "npu/planner/registration.h"
+#include "npu/kernels/library.h"
 
 namespace anypu::npu {
 namespace {
@@ -70,7 +70,9 @@ void refuse_binary_cross_entropy(const c10::OperatorHandle& /*op*/, Stack* /*sta
       "Pass the logits to binary_cross_entropy_with_logits or BCEWithLogitsLoss instead.");
 }
 
-const OnEnable kRegisterAutocast([] {
+}  // namespace
+
+void register_autocast() {
   kernel_library("_", kAutocastKey).fallback(torch::CppFunction::makeFallthrough());
   torch::Library& library = kernel_library("aten", kAutocastKey);
 #define ANYPU_POLICY(policy, op, ...) \
@@ -86,7 +88,6 @@ const OnEnable kRegisterAutocast([] {
   ANYPU_POLICY(norm_into_float32, norm, Scalar)
   ANYPU_POLICY(norm_into_float32, norm, ScalarOpt_dim)
   ANYPU_POLICY(refuse_binary_cross_entropy, binary_cross_entropy)
-});
+}
 
-}  // namespace
 }  // namespace anypu::npu

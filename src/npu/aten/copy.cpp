@@ -4,14 +4,15 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/_local_scalar_dense_ops.h>
 
-#include "enable/enable.h"
+#include "npu/aten/registration.h"
 #include "npu/device/pinned_memory.h"
 #include "npu/errors.h"
-#include "npu/executors/cuda/gpus.h"
 #include "npu/kernels/alias.h"
+#include "npu/kernels/executor.h"
+#include "npu/kernels/library.h"
+#include "npu/kernels/shapes_only.h"
 #include "npu/launch/launch.h"
-#include "npu/planner/planner.h"
-#include "npu/planner/registration.h"
+#include "npu/launch/recording.h"
 #include "npu/planner/run_operator.h"
 
 namespace anypu::npu {
@@ -19,29 +20,31 @@ namespace {
 
 constexpr const char* kCopyName = "aten::copy_";
 
-void copy_aliases(const at::Tensor& to, const at::Tensor& from) {
-  const KernelScope scope;
-  // A GPU has read pageable memory when the call returns. A download must have arrived before the next task.
-  to.copy_(from, /*non_blocking=*/!to.is_cpu());
-  // Between two GPUs, PyTorch may end the copy with a kernel on the receiving one.
-  if (to.is_cuda() && from.is_cuda() && to.device() != from.device()) gpu::finish_work_on(to.device());
+// Both are aliases, or CPU tensors that nothing else can change.
+auto copying(at::Tensor to, at::Tensor from, std::shared_ptr<const void> kept = nullptr) {
+  return FunctionWork([to = std::move(to), from = std::move(from), kept = std::move(kept)] {
+    const KernelScope scope;
+    executor().copy(to, from);
+  });
+}
+
+void launch_copy(const runtime::Stream& stream, c10::ArrayRef<Access> accesses, Work&& work,
+                 LaunchKind kind = LaunchKind::kCopy) {
+  launch(stream, {.name = kCopyName, .kind = kind, .accesses = accesses, .work = std::move(work)});
 }
 
 void queue_copy(const runtime::Stream& stream, const at::Tensor& to, const at::Tensor& from) {
-  launch(torch_stream(stream), kCopyName, {writes(to), reads(from)},
-         [to = alias_of(to), from = alias_of(from)] { copy_aliases(to, from); });
-  if (runtime::Runtime::operators_block() && stream.capture() == nullptr) stream.synchronize();
+  launch_copy(stream, {writes(to), reads(from)}, copying(alias_of(to), alias_of(from)));
 }
 
 // The values go elsewhere first, so that NumPy cannot see them before the host has waited for them.
 void queue_watched_download(const runtime::Stream& stream, const at::Tensor& to, const at::Tensor& from) {
   const Layout layout = Layout::of(to);
   const std::shared_ptr<char[]> staged = std::make_unique_for_overwrite<char[]>(layout.span_bytes());
-  const at::Tensor stand_in =
+  const at::Tensor staging =
       tensor_over(borrow_storage(staged.get(), layout.span_bytes(), c10::kCPU), layout, 0);
-  launch(torch_stream(stream), kCopyName, {writes(to), reads(from)},
-         [staged, stand_in, from = alias_of(from)] { copy_aliases(stand_in, from); });
-  stream.sanitizer()->hold_back_download(stream, writes(to).as_use().region, staged);
+  launch_copy(stream, {writes(to), reads(from)}, copying(staging, alias_of(from), staged));
+  runtime::Runtime::sanitizer()->hold_back_download(stream, writes(to).as_use().region, staged);
 }
 
 // The copy runs on the source's stream, between the earlier and the later work of the destination's.
@@ -59,18 +62,20 @@ void copy_with_host(const at::Tensor& to, const at::Tensor& from, bool non_block
   const runtime::Stream& stream = runtime::current_stream((upload ? to : from).device().index());
 
   if (non_blocking && is_pinned(host_memory)) {
-    const bool watched = !upload && stream.sanitizer() != nullptr && stream.capture() == nullptr &&
-                         !runtime::Runtime::operators_block();
+    const Recording* recording = Recording::of(stream);
+    const bool watched =
+        !upload && stream.observer() != nullptr && recording == nullptr && !launches_block(stream);
     (watched ? queue_watched_download : queue_copy)(stream, to, from);
-    runtime::Runtime::get().pinned_allocator().record_transfer(host_memory, stream);
-  } else if (non_blocking && upload && !runtime::Runtime::operators_block()) {
+    runtime::PinnedAllocator& pinned = runtime::Runtime::get().pinned_allocator();
+    pinned.record_transfer(host_memory, stream);
+    if (recording != nullptr) pinned.keep_for(host_memory, recording->lifetime());
+  } else if (non_blocking && upload) {
     // Pageable memory is staged, so the caller may reuse it at once.
     const KernelScope scope;
-    launch(torch_stream(stream), kCopyName, {writes(to)},
-           [to = alias_of(to), staged = alias_of(from).clone()] { copy_aliases(to, staged); });
+    launch_copy(stream, {writes(to)}, copying(alias_of(to), alias_of(from).clone()));
   } else {
-    launch_and_wait(stream, kCopyName, {writes(to), reads(from)},
-                    [&] { copy_aliases(alias_of(to), alias_of(from)); });
+    launch_copy(stream, {writes(to), reads(from)}, copying(alias_of(to), alias_of(from)),
+                LaunchKind::kHostRead);
   }
 }
 
@@ -114,20 +119,23 @@ at::Scalar read_scalar(const at::Tensor& self) {
   constexpr const char* kName = "aten::item";
   check_within_storage(self, kName);
   at::Scalar value;
-  launch_and_wait(runtime::current_stream(self.device().index()), kName, {reads(self)}, [&] {
+  FunctionWork read([&] {
     const KernelScope scope;
     value = at::_ops::_local_scalar_dense::call(alias_of(self));
   });
+  launch(runtime::current_stream(self.device().index()),
+         {.name = kName, .kind = LaunchKind::kHostRead, .accesses = {reads(self)}, .work = std::move(read)});
   return value;
 }
 
-const OnEnable kRegisterCopies([] {
+}  // namespace
+
+void register_copies() {
   kernel_library()
       .impl("copy_", torch::CppFunction::makeFromBoxedFunction<&copy>())
       .impl("_copy_from", TORCH_FN(copy_from))
       .impl("_copy_from_and_resize", TORCH_FN(copy_from_and_resize))
       .impl("_local_scalar_dense", TORCH_FN(read_scalar));
-});
+}
 
-}  // namespace
 }  // namespace anypu::npu

@@ -6,8 +6,8 @@
 #include <ATen/ops/tanh_backward.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "enable/enable.h"
-#include "npu/planner/registration.h"
+#include "npu/aten/registration.h"
+#include "npu/kernels/library.h"
 
 namespace anypu::npu {
 namespace {
@@ -85,13 +85,14 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> gru_cell_backward(const Tenso
           has_bias ? to_hidden.sum(0) : Tensor()};
 }
 
-const OnEnable kRegisterRnnCells([] {
+}  // namespace
+
+void register_rnn_cells() {
   kernel_library()
       .impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell))
       .impl("_thnn_fused_lstm_cell_backward_impl", TORCH_FN(lstm_cell_backward))
       .impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell))
       .impl("_thnn_fused_gru_cell_backward", TORCH_FN(gru_cell_backward));
-});
+}
 
-}  // namespace
 }  // namespace anypu::npu

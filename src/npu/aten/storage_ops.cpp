@@ -14,11 +14,12 @@
 #include <ATen/ops/view_native.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "enable/enable.h"
+#include "npu/aten/registration.h"
 #include "npu/device/allocator.h"
 #include "npu/handles.h"
-#include "npu/planner/planner.h"
-#include "npu/planner/registration.h"
+#include "npu/kernels/alias.h"
+#include "npu/kernels/library.h"
+#include "npu/kernels/shapes_only.h"
 #include "npu/rules/enforced_rules.h"
 
 namespace anypu::npu {
@@ -124,6 +125,18 @@ at::Tensor& set_whole_storage(at::Tensor& self, at::Storage storage) {
   return at::native::set_(self, std::move(storage));
 }
 
+// Copying at once cannot be told from copying at the first write, which PyTorch would do behind the
+// allocator's back.
+at::Tensor lazy_clone(const at::Tensor& self) {
+  const c10::DeviceGuard guard(self.device());
+  const c10::Storage& storage = self.storage();
+  c10::DataPtr copy = storage.data() == nullptr ? device_allocator().allocate(0)
+                                                : device_allocator().clone(storage.data(), storage.nbytes());
+  return tensor_over({c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(copy), &device_allocator(),
+                      /*resizable=*/true},
+                     Layout::of(self), self.storage_offset());
+}
+
 void record_stream(at::Tensor& self, at::Stream stream) {
   device_allocator().recordStream(self.storage().data_ptr(), stream);
 }
@@ -138,10 +151,16 @@ bool can_share_tensor_object(const at::Tensor& self, const at::Tensor& from) {
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 
-const OnEnable kRegisterStorageOps([] {
+}  // namespace
+
+void register_storage_ops() {
   // Under both keys, as it replaces a composite that tensor subclasses never see either.
   for (const auto key : {c10::DispatchKey::PrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
     kernel_library("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(can_share_tensor_object));
+  }
+  // These keys' fallbacks would resolve the view into a copy, and then read a result that the operator lacks.
+  for (const auto key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+    kernel_library("aten", key).impl("record_stream", torch::CppFunction::makeFallthrough());
   }
   kernel_library()
       .impl("empty.memory_format", TORCH_FN(empty))
@@ -153,6 +172,7 @@ const OnEnable kRegisterStorageOps([] {
       .impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage))
       .impl("set_.source_Tensor", TORCH_FN(at::native::set_tensor_))
       .impl("is_set_to", TORCH_FN(at::native::is_set_to))
+      .impl("_lazy_clone", TORCH_FN(lazy_clone))
       .impl("record_stream", TORCH_FN(record_stream))
       .impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl))
       .impl("view", TORCH_FN(at::native::view))
@@ -160,7 +180,6 @@ const OnEnable kRegisterStorageOps([] {
       .impl("unfold", TORCH_FN(at::native::unfold))
       .impl("view_as_real", TORCH_FN(at::native::view_as_real))
       .impl("view_as_complex", TORCH_FN(at::native::view_as_complex));
-});
+}
 
-}  // namespace
 }  // namespace anypu::npu

@@ -5,8 +5,8 @@
 #include <ATen/ops/var_mean.h>
 #include <ATen/ops/where.h>
 
-#include "enable/enable.h"
-#include "npu/planner/registration.h"
+#include "npu/aten/registration.h"
+#include "npu/kernels/library.h"
 
 namespace anypu::npu {
 namespace {
@@ -113,14 +113,15 @@ Tensor batch_input_gradient(const Tensor& grad, const Tensor& input, const Tenso
       .to(input.scalar_type());
 }
 
-const OnEnable kRegisterSyncBatchNorm([] {
+}  // namespace
+
+void register_sync_batch_norm() {
   kernel_library()
       .impl("batch_norm_stats", TORCH_FN(batch_stats))
       .impl("batch_norm_gather_stats_with_counts", TORCH_FN(merge_batch_stats))
       .impl("batch_norm_elemt", TORCH_FN(normalize_batch))
       .impl("batch_norm_backward_reduce", TORCH_FN(sum_batch_gradients))
       .impl("batch_norm_backward_elemt", TORCH_FN(batch_input_gradient));
-});
+}
 
-}  // namespace
 }  // namespace anypu::npu

@@ -5,9 +5,9 @@
 #include <mutex>
 
 #include "cuda_driver/gpu_function.h"
-#include "npu/executors/cuda/gpus.h"
 #include "npu/findings/source_line.h"
 #include "npu/kernels/alias.h"
+#include "npu/kernels/executor.h"
 #include "npu/launch/launch.h"
 
 namespace anypu::npu {
@@ -28,13 +28,13 @@ CompiledKernel CompiledKernel::for_gpu(const std::string& name, std::string code
                                        unsigned shared_bytes, std::vector<bool> written) {
   struct Loaded {
     std::mutex mutex;
-    std::map<c10::DeviceIndex, cuda_driver::GpuFunction> on_gpu;
+    std::map<c10::DeviceIndex, cuda_driver::GpuFunction> by_device;
   };
   auto entry = [=, code = std::move(code), loaded = std::make_shared<Loaded>()](std::span<uint64_t> words) {
-    const c10::Device device = gpu::current_device();
+    const c10::Device device = executor().running_device();
     std::unique_lock lock(loaded->mutex);
     const cuda_driver::GpuFunction& function =
-        loaded->on_gpu.try_emplace(device.index(), code, name.c_str(), threads, shared_bytes, device)
+        loaded->by_device.try_emplace(device.index(), code, name.c_str(), threads, shared_bytes, device)
             .first->second;
     lock.unlock();
     c10::SmallVector<void*, 16> arguments;
@@ -77,21 +77,19 @@ void CompiledKernel::operator()(c10::ArrayRef<c10::IValue> arguments) const {
     words.push_back(
         reinterpret_cast<uint64_t>(written_[i] ? tensor->mutable_data_ptr() : tensor->const_data_ptr()));
   }
-  TORCH_CHECK(
-      needs_gpu_ ? on_gpu() && queued && !uses_host_memory && host_copies.empty() : !queued || !on_gpu(),
-      name_, " was compiled for ", needs_gpu_ ? "a GPU" : "the CPU",
-      ", and cannot reach these tensors' memory");
+  const bool on_host = !queued || executor().abilities.memory_is_on_host;
+  TORCH_CHECK(needs_gpu_ ? !on_host && !uses_host_memory && host_copies.empty() : on_host, name_,
+              " was compiled for ", needs_gpu_ ? "a GPU" : "the CPU",
+              ", and cannot reach these tensors' memory");
   if (!queued) return (*entry_)(words);
 
   const runtime::Stream& stream = runtime::current_stream(on_device->toTensor().device().index());
-  auto work = [entry = entry_, words = std::move(words), host_copies = std::move(host_copies)]() mutable {
-    (*entry)(words);
-  };
-  if (uses_host_memory || (runtime::Runtime::operators_block() && stream.capture() == nullptr)) {
-    launch_and_wait(stream, name_, accesses, work);
-  } else {
-    launch(torch_stream(stream), name_, accesses, std::move(work));
-  }
+  FunctionWork work([entry = entry_, words = std::move(words),
+                     host_copies = std::move(host_copies)]() mutable { (*entry)(words); });
+  launch(stream, {.name = name_,
+                  .kind = uses_host_memory ? LaunchKind::kHostRead : LaunchKind::kKernel,
+                  .accesses = accesses,
+                  .work = std::move(work)});
 }
 
 }  // namespace anypu::npu

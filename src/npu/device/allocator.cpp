@@ -3,11 +3,12 @@
 #include <ATen/core/Tensor.h>
 
 #include "base/error.h"
-#include "enable/enable.h"
+#include "npu/device/registration.h"
 #include "npu/faults/faults.h"
 #include "npu/findings/source_line.h"
 #include "npu/handles.h"
 #include "npu/kernels/alias.h"
+#include "npu/kernels/executor.h"
 #include "npu/launch/launch.h"
 #include "runtime/streams/capture.h"
 
@@ -43,11 +44,15 @@ void copy_stats(const runtime::PoolStats& from, c10::CachingAllocator::StatArray
 
 void queue_byte_copy(const runtime::Stream& stream, const char* name, void* to, const void* from,
                      size_t bytes) {
-  launch(torch_stream(stream), name, {Access::bytes(from, bytes, false), Access::bytes(to, bytes, true)},
-         [to = alias_of_bytes(to, bytes), from = alias_of_bytes(from, bytes)] {
-           const KernelScope scope;
-           to.copy_(from);
-         });
+  FunctionWork copy([to = alias_of_bytes(to, bytes), from = alias_of_bytes(from, bytes)] {
+    const KernelScope scope;
+    executor().copy(to, from);
+  });
+  launch(stream, {.name = name,
+                  .kind = LaunchKind::kCopy,
+                  .accesses = {Access::bytes(from, bytes, Access::Mode::kRead),
+                               Access::bytes(to, bytes, Access::Mode::kWrite)},
+                  .work = std::move(copy)});
 }
 
 class NpuAllocator final : public c10::DeviceAllocator {
@@ -55,9 +60,8 @@ class NpuAllocator final : public c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override {
     return allocate_on(runtime::current_stream(runtime::current_device()), bytes);
   }
-  bool is_simple_data_ptr(const c10::DataPtr& data) const override {
-    return data.get_deleter() == free_block;
-  }
+  // Copy-on-write would take a pointer's context for its data.
+  bool is_simple_data_ptr(const c10::DataPtr& /*data*/) const override { return false; }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     queue_byte_copy(runtime::current_stream(runtime::current_device()), "copy", to, from, bytes);
   }
@@ -100,9 +104,12 @@ class NpuAllocator final : public c10::DeviceAllocator {
   static runtime::CachingAllocator& of(int index) { return runtime_device(index).allocator(); }
 };
 
-const OnEnable kRegisterAllocator([] { c10::SetAllocator(kNpu, &device_allocator()); });
-
 }  // namespace
+
+void register_allocator() {
+  block_deleter = free_block;
+  c10::SetAllocator(kNpu, &device_allocator());
+}
 
 c10::DeviceAllocator& device_allocator() {
   static auto& allocator = *new NpuAllocator();
@@ -118,7 +125,7 @@ c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes, bool blank
         runtime_device(stream.device()).allocator().allocate(bytes, stream, pool_for(stream));
     tell_profiler(block->address, static_cast<int64_t>(block->size), stream);
     c10::DataPtr data{block->address, block, free_block, device};
-    if (runtime::Sanitizer* sanitizer = stream.sanitizer()) {
+    if (runtime::Sanitizer* sanitizer = runtime::Runtime::sanitizer()) {
       sanitizer->allocated({block->address, bytes}, {&stream, block->small}, current_source_line().text,
                            blank);
     }
@@ -127,8 +134,6 @@ c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes, bool blank
     C10_THROW_ERROR(OutOfMemoryError, error.what());
   }
 }
-
-runtime::Block* block_of(const c10::DataPtr& data) { return data.cast_context<runtime::Block>(free_block); }
 
 DevicePool exchange_thread_pool(DevicePool pool) { return std::exchange(thread_pool, pool); }
 

@@ -3,6 +3,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/StorageImpl.h>
 
+#include "npu/launch/access.h"
 #include "runtime/memory/block_pool.h"
 #include "runtime/memory/memory_stats.h"
 #include "runtime/streams/stream.h"
@@ -17,9 +18,6 @@ c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes, bool blank
 
 // Gives the storage new memory of that size and queues a copy of the bytes that fit.
 void resize_storage(const c10::Storage& storage, size_t bytes);
-
-// Null for empty storages and for memory that came from elsewhere.
-runtime::Block* block_of(const c10::DataPtr& data);
 
 // Sends this thread's allocations on one device to a private pool, and returns the choice before.
 using DevicePool = std::pair<int, runtime::PoolId>;

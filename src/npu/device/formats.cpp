@@ -4,8 +4,8 @@
 
 #include <torch/csrc/jit/serialization/pickler_helper.h>
 
-#include "enable/enable.h"
 #include "npu/device/allocator.h"
+#include "npu/device/registration.h"
 #include "npu/errors.h"
 #include "npu/handles.h"
 
@@ -60,11 +60,9 @@ void restore_format(const at::Tensor& tensor, std::unordered_map<std::string, bo
   }
 }
 
-const OnEnable kRegisterFormatMetadata([] {
-  torch::jit::TensorBackendMetaRegistry(kNpu, store_format, restore_format);
-});
-
 }  // namespace
+
+void register_format_metadata() { torch::jit::TensorBackendMetaRegistry(kNpu, store_format, restore_format); }
 
 const std::vector<Format>& formats() {
   static const auto& all = *new std::vector<Format>{{"UNDEFINED", -1, -1},

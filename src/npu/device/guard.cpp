@@ -1,7 +1,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include "enable/enable.h"
 #include "npu/device/allocator.h"
+#include "npu/device/registration.h"
 #include "npu/findings/findings.h"
 #include "npu/handles.h"
 #include "npu/kernels/kernel_warnings.h"
@@ -119,7 +119,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 };
 
-const OnEnable kRegisterGuard([] { c10::impl::DeviceGuardImplRegistrar(kNpu, new Guard()); });
-
 }  // namespace
+
+void register_guard() { c10::impl::DeviceGuardImplRegistrar(kNpu, new Guard()); }
+
 }  // namespace anypu::npu

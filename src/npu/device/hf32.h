@@ -8,5 +8,7 @@ namespace anypu::npu {
 // waits for queued work, which would otherwise see it. On the CPU they are only stored. Thread-safe.
 bool allows_hf32(std::string_view owner);
 void allow_hf32(std::string_view owner, bool allowed);
+// Tells the executor, which a change does by itself.
+void apply_hf32();
 
 }  // namespace anypu::npu

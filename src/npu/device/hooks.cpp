@@ -1,9 +1,9 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "enable/enable.h"
 #include "npu/device/allocator.h"
 #include "npu/device/pinned_memory.h"
+#include "npu/device/registration.h"
 #include "npu/handles.h"
 #include "npu/kernels/generator.h"
 
@@ -48,7 +48,8 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   static const c10::impl::DeviceGuardImplInterface& guard() { return *c10::impl::getDeviceGuardImpl(kNpu); }
 };
 
-const OnEnable kRegisterHooks([] { at::RegisterPrivateUse1HooksInterface(new Hooks()); });
-
 }  // namespace
+
+void register_hooks() { at::RegisterPrivateUse1HooksInterface(new Hooks()); }
+
 }  // namespace anypu::npu

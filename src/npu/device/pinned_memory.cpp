@@ -4,11 +4,11 @@
 #include <ATen/core/CachingHostAllocator.h>
 
 #include "base/error.h"
-#include "enable/enable.h"
 #include "npu/device/allocator.h"
-#include "npu/executors/cuda/executor.h"
+#include "npu/device/registration.h"
 #include "npu/findings/source_line.h"
 #include "npu/handles.h"
+#include "npu/kernels/executor.h"
 
 namespace anypu::npu {
 namespace {
@@ -21,14 +21,10 @@ void free_pinned(void* address) {
   pinned_blocks().free(address);
 }
 
-// `pin_memory=True` asks CUDA whenever there is a GPU, whatever the accelerator is. So on a GPU ours takes
-// the place of CUDA's allocator, and passes on to it what kernels ask for.
-at::HostAllocator* cuda_host_allocator = nullptr;
-
 class PinnedHostAllocator final : public at::HostAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    if (gpu::is_in_task()) return cuda_host_allocator->allocate(bytes);
+    if (executor().kernel_is_pinning()) return executor().host_allocator()->allocate(bytes);
     // Until then PyTorch takes nothing to be pinned.
     at::globalContext().lazyInitDevice(kNpu);
     try {
@@ -47,7 +43,8 @@ class PinnedHostAllocator final : public at::HostAllocator {
   }
 
   bool record_event(void* address, void* context, c10::Stream stream) override {
-    if (stream.device_type() == kGpu) return cuda_host_allocator->record_event(address, context, stream);
+    if (stream.device_type() != kNpu)
+      return executor().host_allocator()->record_event(address, context, stream);
     return pinned_blocks().record_transfer(address, runtime_stream(stream));
   }
   void empty_cache() override { pinned_blocks().empty_cache(); }
@@ -69,22 +66,19 @@ class PinnedHostAllocator final : public at::HostAllocator {
 
 PinnedHostAllocator& pinned_host_allocator = *new PinnedHostAllocator();
 
-const OnEnable kRegisterPinnedAllocator([] {
-  at::setHostAllocator(kNpu, &pinned_host_allocator);
-  if (!on_gpu()) return;
-  cuda_host_allocator = at::getHostAllocator(kGpu);
-  at::setHostAllocator(kGpu, &pinned_host_allocator, /*priority=*/UINT8_MAX);
-});
-
 }  // namespace
 
-c10::Allocator& pinned_allocator() { return pinned_host_allocator; }
+void register_pinned_allocator() { at::setHostAllocator(kNpu, &pinned_host_allocator); }
 
-c10::Allocator& page_locked_allocator() { return *cuda_host_allocator; }
+at::HostAllocator& pinned_allocator() { return pinned_host_allocator; }
 
-bool has_pinned_storage(const at::TensorBase& tensor) {
-  return tensor.is_cpu() && tensor.has_storage() && tensor.storage().allocator() == &pinned_host_allocator &&
-         !runtime::Runtime::in_bad_fork();
+bool lies_in_pinned_memory(const at::TensorBase& tensor) {
+  if (!tensor.is_cpu() || !tensor.has_storage() || tensor.key_set().has(c10::DispatchKey::Python))
+    return false;
+  // By the address, since a tensor may have been made from a NumPy array over pinned memory.
+  // A kernel's alias owns nothing, and its launch has answered for it.
+  const c10::DataPtr& data = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  return data.get_context() != nullptr && is_pinned(data.get());
 }
 
 bool is_pinned(const void* address) {

@@ -3,8 +3,8 @@
 #include <string_view>
 #include <typeinfo>
 
-#include "enable/enable.h"
 #include "npu/device/hf32.h"
+#include "npu/device/registration.h"
 #include "npu/handles.h"
 #include "portable/device/device_module.h"
 
@@ -27,11 +27,12 @@ class NativeDeviceModule final : public portable::DeviceModule {
   }
 };
 
-const OnEnable kInstallDeviceModule([] {
+}  // namespace
+
+void register_portable_module() {
   const portable::DeviceModule& installed = portable::device_module();
   if (typeid(installed) == typeid(portable::DeviceModule))
     portable::set_device_module(new NativeDeviceModule());
-});
+}
 
-}  // namespace
 }  // namespace anypu::npu

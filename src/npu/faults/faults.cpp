@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "npu/errors.h"
 #include "npu/kernels/alias.h"
+#include "npu/launch/observer.h"
 
 namespace anypu::npu {
 namespace {
@@ -19,6 +20,19 @@ struct ArmedFaults {
 ArmedFaults& armed_faults() {
   static auto& faults = *new ArmedFaults();
   return faults;
+}
+
+class FaultObserver final : public LaunchObserver {
+ public:
+  std::unique_ptr<Work> observe(const runtime::Stream& stream, const Launch& launch,
+                                std::unique_ptr<Work> work) override;
+};
+
+FaultObserver& fault_observer = *new FaultObserver();
+
+void note_armed(bool armed) {
+  any_fault_armed = armed;
+  fault_observer.set_active(armed);
 }
 
 bool names_operation(std::string_view wanted, std::string_view name) {
@@ -37,7 +51,7 @@ std::vector<std::shared_ptr<Fault>> due_faults(Fault::Kind kind, int device, std
     due.push_back(fault);
   }
   std::erase_if(armed.all, [](const auto& fault) { return fault->fired == fault->count; });
-  any_fault_armed = !armed.all.empty();
+  note_armed(!armed.all.empty());
   return due;
 }
 
@@ -61,6 +75,32 @@ BitAddress locate_bit(const Fault& fault, const Access& result, const char* name
   return {first + offset * result.item_size + bit / 8, static_cast<uint8_t>(1 << bit % 8)};
 }
 
+std::unique_ptr<Work> FaultObserver::observe(const runtime::Stream& stream, const Launch& launch,
+                                             std::unique_ptr<Work> work) {
+  // A collective that was dropped would leave its handle waiting for ever.
+  if (launch.involves_others() || work->may_block) return work;
+  if (!due_faults(Fault::Kind::kLaunch, stream.device(), launch.name).empty()) {
+    const std::string message = c10::str("inject_fault made this launch fail on ",
+                                         npu_device(stream.device()), pta_error(ErrorCode::kAcl));
+    return wrap_work(std::move(work), [message](Work& /*inner*/, RandomDraw /*numbers*/) {
+      throw std::runtime_error(message);
+    });
+  }
+  const auto* result = std::ranges::find_if(launch.accesses, [](const Access& access) {
+    return access.writes() && access.item_size > 0 && c10::multiply_integers(access.sizes) > 0;
+  });
+  if (result == launch.accesses.end() || launch.kind == LaunchKind::kReplay) return work;
+  for (const auto& fault : due_faults(Fault::Kind::kBitFlip, stream.device(), launch.name)) {
+    work = wrap_work(std::move(work),
+                     [flip = locate_bit(*fault, *result, launch.name)](Work& inner, RandomDraw numbers) {
+                       inner.execute(numbers);
+                       const KernelScope scope;
+                       alias_of_bytes(flip.byte, 1).bitwise_xor_(flip.mask);
+                     });
+  }
+  return work;
+}
+
 }  // namespace
 
 std::atomic<bool> any_fault_armed{false};
@@ -70,39 +110,16 @@ void arm_fault(std::shared_ptr<Fault> fault) {
   runtime_device(fault->device);  // Throws if there is none.
   const std::lock_guard lock(armed_faults().mutex);
   armed_faults().all.push_back(std::move(fault));
-  any_fault_armed = true;
+  note_armed(true);
 }
 
 void disarm_fault(const std::shared_ptr<Fault>& fault) {
   const std::lock_guard lock(armed_faults().mutex);
   std::erase(armed_faults().all, fault);
-  any_fault_armed = !armed_faults().all.empty();
+  note_armed(!armed_faults().all.empty());
 }
 
-std::unique_ptr<runtime::Task> with_faults(const runtime::Stream& stream, const char* name,
-                                           c10::ArrayRef<Access> accesses,
-                                           std::unique_ptr<runtime::Task> task) {
-  // A collective that was dropped would leave its handle waiting for ever.
-  if (task->may_block) return task;
-  if (!due_faults(Fault::Kind::kLaunch, stream.device(), name).empty()) {
-    return runtime::make_task(
-        [message = c10::str("inject_fault made this launch fail on ", npu_device(stream.device()),
-                            pta_error(ErrorCode::kAcl))] { throw std::runtime_error(message); });
-  }
-  const auto* result = std::ranges::find_if(accesses, [](const Access& access) {
-    return access.writes && access.item_size > 0 && c10::multiply_integers(access.sizes) > 0;
-  });
-  if (result == accesses.end()) return task;
-  for (const auto& fault : due_faults(Fault::Kind::kBitFlip, stream.device(), name)) {
-    task->name = name;
-    task = runtime::make_task([flip = locate_bit(*fault, *result, name), inner = std::move(task)] {
-      inner->run();
-      const KernelScope scope;
-      alias_of_bytes(flip.byte, 1).bitwise_xor_(flip.mask);
-    });
-  }
-  return task;
-}
+void observe_faults() { fault_observer.add(); }
 
 void fail_allocation_if_due(int device, size_t bytes) {
   if (due_faults(Fault::Kind::kAllocation, device, "").empty()) return;

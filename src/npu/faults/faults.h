@@ -1,11 +1,10 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
-
-#include "npu/launch/launch.h"
 
 // Faults that a user asks for, to test their own recovery code. Thread-safe.
 namespace anypu::npu {
@@ -30,13 +29,11 @@ struct Fault {
 void arm_fault(std::shared_ptr<Fault> fault);
 void disarm_fault(const std::shared_ptr<Fault>& fault);
 
+// Adds the observer that makes launches fail.
+void observe_faults();
+
 extern std::atomic<bool> any_fault_armed;
 inline bool faults_armed() { return any_fault_armed.load(std::memory_order_relaxed); }
-
-// Returns the task, or one that does its work faultily.
-std::unique_ptr<runtime::Task> with_faults(const runtime::Stream& stream, const char* name,
-                                           c10::ArrayRef<Access> accesses,
-                                           std::unique_ptr<runtime::Task> task);
 
 // Throws OutOfMemory if this allocation is to fail.
 void fail_allocation_if_due(int device, size_t bytes);

@@ -3,7 +3,6 @@
 #include <fstream>
 
 #include "base/text.h"
-#include "enable/enable.h"
 #include "npu/errors.h"
 #include "torch_compat/torch_version.h"
 
@@ -12,50 +11,6 @@
 #endif
 
 namespace anypu::npu {
-
-void Recording::add(std::unique_ptr<runtime::Task> task, c10::ArrayRef<Access> accesses) {
-  const std::lock_guard lock(recording_mutex_);
-  may_block_ |= task->may_block;
-  tasks_->all.push_back(std::move(task));
-  if (runtime::Runtime::sanitizer() == nullptr) return;
-  for (const Access& access : accesses) uses_.push_back(access.as_use());
-}
-
-void Recording::add_draw(RandomDraw* draw, std::optional<at::Generator> generator, int device) {
-  const std::lock_guard lock(recording_mutex_);
-  redraws_.push_back({draw, std::move(generator), device});
-}
-
-void Recording::replay(const runtime::Stream& stream) {
-  TORCH_CHECK(stream.capture() == nullptr, "A graph cannot be replayed inside a capture",
-              pta_error(ErrorCode::kNotSupported));
-  std::vector<std::pair<RandomDraw*, RandomDraw>> draws;
-  draws.reserve(redraws_.size());
-  for (const Redraw& redraw : redraws_)
-    draws.emplace_back(redraw.target, draw_from(redraw.generator, redraw.device));
-
-  auto replay = runtime::make_task([tasks = tasks_, draws = std::move(draws)] {
-    const std::lock_guard lock(tasks->running);
-    for (const auto& [target, draw] : draws) *target = draw;
-    for (const auto& task : tasks->all) {
-      try {
-        task->run();
-      } catch (const std::exception& error) {
-        throw std::runtime_error(std::string(task->name) + ": " + error.what());
-      }
-    }
-  });
-  replay->may_block = may_block_;
-  look_for_races(stream, "graph replay", uses_, /*collective=*/false);
-  launch_task(stream, "graph replay", {}, std::move(replay));
-  if (runtime::Runtime::operators_block()) stream.synchronize();
-}
-
-std::string Recording::describe() const {
-  std::string text;
-  for (const auto& task : tasks_->all) text.append(task->name).append("\n");
-  return text;
-}
 
 void Graph::begin(runtime::PoolId pool) {
   const runtime::Stream& stream = runtime::current_stream(runtime::current_device());
@@ -77,7 +32,7 @@ void Graph::end() {
               pta_error(ErrorCode::kValue));
   TORCH_CHECK(&runtime::current_stream(origin_->device()) == origin_,
               "A capture must end on the stream that it began on.", pta_error(ErrorCode::kValue));
-  recording_->end();
+  recording_->finish();
 }
 
 Recording& Graph::captured(const char* use) const {
@@ -100,7 +55,8 @@ void Graph::reset() {
 
 void Graph::dump(const std::string& path) const {
   std::ofstream file(path);
-  file << captured("debug_dump").describe() << std::flush;
+  for (const char* name : captured("debug_dump").names()) file << name << '\n';
+  file.flush();
   TORCH_CHECK(file, "Cannot write ", path, pta_error(ErrorCode::kSystemCall));
 }
 
@@ -124,14 +80,16 @@ class AcceleratorGraph final : public at::GraphImplInterface {
   Graph graph_;
 };
 
-const OnEnable kRegisterGraph([] {
+}  // namespace
+#endif
+
+void register_accelerator_graph() {
+#if ANYPU_HAS_ACCELERATOR_GRAPHS
   at::GraphImplRegistry()->Register(
       "NPU", [](const at::GraphImplArgs& /*arguments*/) -> std::unique_ptr<at::GraphImplInterface> {
         return std::make_unique<AcceleratorGraph>();
       });
-});
-
-}  // namespace
 #endif
+}
 
 }  // namespace anypu::npu

@@ -49,7 +49,9 @@ SharedFile::Slot record_in(const std::shared_ptr<SharedFile>& file, c10::Stream 
   if (runtime_stream(stream).queue().idle()) {
     reach();
   } else {
-    launch_blocking(stream, "Recording an interprocess event", {}, std::move(reach));
+    launch(runtime_stream(stream), {.name = "Recording an interprocess event",
+                                    .kind = LaunchKind::kSignal,
+                                    .work = FunctionWork(std::move(reach))});
   }
   return slot;
 }
@@ -57,11 +59,12 @@ SharedFile::Slot record_in(const std::shared_ptr<SharedFile>& file, c10::Stream 
 void wait_for_record(std::shared_ptr<SharedFile> file, SharedFile::Slot slot, c10::Stream stream) {
   refuse_captured_sharing(stream);
   if (is_marked_reached(*file, slot)) return;
-  launch_blocking(stream, "Waiting for another process", {},
-                  [poll = record_poller(std::move(file), slot)]() mutable {
-                    while (!poll() && !work_abandoned()) {
-                    }
-                  });
+  FunctionWork wait([poll = record_poller(std::move(file), slot)]() mutable {
+    while (!poll() && !work_abandoned()) {
+    }
+  });
+  launch(runtime_stream(stream),
+         {.name = "Waiting for another process", .kind = LaunchKind::kWait, .work = std::move(wait)});
 }
 
 bool SharedEvent::query() const { return is_record_reached(*file_, file_->last_slot()); }

@@ -8,6 +8,7 @@
 #include "npu/handles.h"
 #include "npu/ipc/remap.h"
 #include "npu/ipc/shared_event.h"
+#include "npu/kernels/executor.h"
 
 namespace anypu::npu {
 namespace {
@@ -15,7 +16,7 @@ namespace {
 using Mark = SharedFile::Mark;
 
 void check_memory_can_be_shared() {
-  TORCH_CHECK(!on_gpu(),
+  TORCH_CHECK(executor().abilities.memory_is_on_host,
               "With --on cuda, npu tensors cannot be shared between processes, since PyTorch has no "
               "device-independent way to share a GPU's memory. Send tensor.cpu(), or use --on cpu.",
               pta_error(ErrorCode::kNotSupported));
@@ -149,6 +150,7 @@ StorageHandle lend_storage(const c10::Storage& storage) {
   TORCH_CHECK(block != nullptr,
               "Cannot share an npu tensor whose memory came from another process or library; send a clone",
               pta_error(ErrorCode::kNotSupported));
+  if (runtime::Sanitizer* sanitizer = runtime::Runtime::sanitizer()) sanitizer->keep_contents(block->address);
   std::list<Loan> ended;
   std::unique_lock lock(lender().mutex);
   ended = end_returned_loans(/*keep_idle_segments=*/true);

@@ -1,5 +1,8 @@
 #include "npu/kernels/alias.h"
 
+#include <limits>
+
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <c10/core/CPUAllocator.h>
@@ -7,9 +10,24 @@
 
 #include "npu/errors.h"
 #include "npu/handles.h"
+#include "npu/kernels/executor.h"
 #include "npu/kernels/lending.h"
 
 namespace anypu::npu {
+namespace {
+
+// torch.set_flush_denormal is a mode of the calling thread, and means nothing to a device.
+bool flushes_denormals() {
+#ifdef __SSE__
+  constexpr unsigned kFlushToZero = 0x8000;
+  return (__builtin_ia32_stmxcsr() & kFlushToZero) != 0;
+#else
+  const volatile float smallest = std::numeric_limits<float>::min();
+  return smallest / 2 == 0;
+#endif
+}
+
+}  // namespace
 
 Layout Layout::of(const at::TensorBase& tensor) {
   return {tensor.scalar_type(), c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides()),
@@ -48,9 +66,10 @@ c10::Storage borrow_storage(void* base, size_t bytes, c10::Device device) {
 
 at::Tensor tensor_over(c10::Storage storage, const Layout& layout, int64_t storage_offset) {
   const c10::DeviceType type = storage.device_type();
-  const auto key = type == c10::kCPU ? c10::DispatchKey::CPU
-                   : type == kGpu    ? kGpuKey
-                                     : c10::DispatchKey::PrivateUse1;
+  const auto key = type == c10::kCPU    ? c10::DispatchKey::CPU
+                   : type == kGpu       ? kGpuKey
+                   : type == c10::kMeta ? c10::DispatchKey::Meta
+                                        : c10::DispatchKey::PrivateUse1;
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key),
                                                                c10::scalarTypeToTypeMeta(layout.dtype));
   c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
@@ -67,9 +86,18 @@ at::Tensor alias_of(const at::TensorBase& tensor) {
                      tensor.storage_offset());
 }
 
+at::Tensor owning_alias_of(const at::TensorBase& tensor) {
+  at::Tensor alias = alias_of(tensor);
+  const auto release = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
+  alias.storage().set_data_ptr_noswap(
+      {alias.storage().mutable_data(), new c10::Storage(tensor.storage()), release, alias.device()});
+  return alias;
+}
+
 at::Tensor alias_of_bytes(const void* first, size_t count) {
   c10::Device device = c10::kCPU;
-  for (int index = 0; on_gpu() && index < runtime::Runtime::device_count(); ++index) {
+  for (int index = 0; !executor().abilities.memory_is_on_host && index < runtime::Runtime::device_count();
+       ++index) {
     if (runtime_device(index).allocator().owns(first)) device = kernel_device(index);
   }
   return tensor_over(borrow_storage(const_cast<void*>(first), count, device),
@@ -90,7 +118,10 @@ void check_within_storage(const at::TensorBase& tensor, const char* operation) {
 }
 
 KernelScope::KernelScope(bool inference)
-    : autograd_(c10::AutogradState::get_tls_state()), keys_(c10::impl::tls_local_dispatch_key_set()) {
+    : autograd_(c10::AutogradState::get_tls_state()),
+      keys_(c10::impl::tls_local_dispatch_key_set()),
+      flushed_(flushes_denormals()) {
+  if (flushed_) at::globalContext().setFlushDenormal(false);
   c10::AutogradState::set_tls_state({/*grad_mode=*/false, inference, /*fw_grad_mode=*/false,
                                      /*multithreading_enabled=*/false});
   if (at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION)) unrecorded_.emplace();
@@ -101,6 +132,7 @@ KernelScope::KernelScope(bool inference)
 }
 
 KernelScope::~KernelScope() {
+  if (flushed_) at::globalContext().setFlushDenormal(true);
   c10::AutogradState::set_tls_state(autograd_);
   c10::impl::_force_tls_local_dispatch_key_set(keys_);
 }

@@ -36,7 +36,9 @@ at::Tensor tensor_over(c10::Storage storage, const Layout& layout, int64_t stora
 // A tensor that kernels take, over the same memory as an npu or CPU tensor. It does not keep that memory
 // alive.
 at::Tensor alias_of(const at::TensorBase& tensor);
-// The same for plain bytes, of a device or of the host.
+// One that does, for code that may keep it.
+at::Tensor owning_alias_of(const at::TensorBase& tensor);
+// An alias of plain bytes, of a device or of the host.
 at::Tensor alias_of_bytes(const void* first, size_t count);
 
 // Throws if the tensor's storage was shrunk under it, as FSDP does, since a kernel would crash on it.
@@ -54,6 +56,7 @@ class KernelScope {
  private:
   c10::AutogradState autograd_;
   c10::impl::LocalDispatchKeySet keys_;
+  bool flushed_;
   // A profiler should see the launch, not the operators inside the kernel.
   std::optional<at::DisableRecordFunctionGuard> unrecorded_;
 };

@@ -5,9 +5,8 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "base/text.h"
-#include "enable/enable.h"
-#include "npu/executors/cuda/gpus.h"
 #include "npu/handles.h"
+#include "npu/kernels/executor.h"
 #include "runtime/memory/workspace.h"
 #include "runtime/streams/host_queue.h"
 
@@ -46,8 +45,7 @@ class LendingAllocator final : public c10::Allocator {
 
  private:
   static c10::DataPtr allocate_for_kernel(Lending& lending, size_t bytes) {
-    if (void* lent = lending.take(bytes))
-      return {lent, lent, c10::NoDelete, on_gpu() ? gpu::current_device() : c10::kCPU};
+    if (void* lent = lending.take(bytes)) return {lent, lent, c10::NoDelete, executor().running_device()};
     const bool in_workspace =
         lending.uses_workspace() && bytes >= kSmallestInWorkspace && workspace != nullptr;
     void* kept = in_workspace ? workspace->allocate(bytes) : nullptr;
@@ -59,22 +57,22 @@ class LendingAllocator final : public c10::Allocator {
 void check_room_for(size_t bytes, int device) {
   // Reading the machine's figures is too slow for small requests, which cannot do harm.
   if (bytes < 64U << 20) return;
-  const uint64_t room = std::min(runtime_device(device).allocator().capacity(),
-                                 on_gpu() ? UINT64_MAX : runtime::available_host_memory());
+  const uint64_t room =
+      std::min(runtime_device(device).allocator().capacity(),
+               executor().abilities.memory_is_on_host ? runtime::available_host_memory() : UINT64_MAX);
   TORCH_CHECK_WITH(OutOfMemoryError, bytes <= room, "NPU out of memory. Tried to allocate ",
                    format_size(bytes), " (NPU ", device, "; ", format_size(room),
                    " is the most that the device and this machine could give).");
 }
 
-const OnEnable kInstallLendingAllocator([] {
-  LendingAllocator::inner = on_gpu() ? c10::GetAllocator(kGpu) : c10::GetCPUAllocator();
-  if (on_gpu()) return;
+}  // namespace
+
+void lend_in_front_of(c10::Allocator* allocator) { LendingAllocator::inner = allocator; }
+
+void keep_temporaries_mapped() {
   workspace = new runtime::Workspace(kWorkspaceBytes);
   runtime::call_on_resting_workers([] { workspace->trim(); });
-  c10::SetCPUAllocator(&lending_allocator(), /*priority=*/UINT8_MAX);
-});
-
-}  // namespace
+}
 
 c10::Allocator& lending_allocator() {
   static auto& allocator = *new LendingAllocator();

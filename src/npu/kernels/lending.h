@@ -8,8 +8,21 @@
 
 namespace anypu::npu {
 
-// Lets a kernel write straight into device memory. While a Lending lives, the lending allocator answers the
-// chosen allocations of its thread with the outputs that the launch has already handed to the caller.
+// Note [Lending]: a launch returns its outputs before the kernel runs, but PyTorch's kernels allocate their
+// own. So while a Lending lives, the lending allocator answers chosen allocations of its thread with those
+// outputs, and the kernel writes straight into device memory. On the host that allocator replaces the CPU's
+// for the whole process. Four invariants make this safe:
+//  - Note [Lending: other threads pass through]. Without a Lending on the calling thread, every request goes
+//    to the allocator that was replaced, unchanged.
+//  - Note [Lending: a loan owns nothing]. Its deleter does nothing, so a kernel may free it or keep it, and
+//    the caching allocator alone decides when the block is reused. Kernels that may keep a tensor past their
+//    return, which are users' own, get no loans.
+//  - Note [Lending: a guess is never trusted]. A loan is picked by its exact size and its ordinal among the
+//    requests of that size, as seen in an earlier run. After each run the results' addresses are compared
+//    with the plan. One that lies elsewhere is copied, and the ordinal is corrected.
+//  - Note [Lending: clear the way first]. After a wrong guess a loan may hold another result. Every such
+//  result
+//    is moved out before anything is copied in.
 class Lending {
  public:
   Lending();
@@ -56,5 +69,10 @@ class Lending {
 
 // Allocates on the executor's kind of device. On the host it is the CPU's allocator.
 c10::Allocator& lending_allocator();
+
+// For the executor to call when it is installed. The first names the allocator that serves all but loans.
+// After the second, kernels' large temporaries come from host memory that stays mapped.
+void lend_in_front_of(c10::Allocator* allocator);
+void keep_temporaries_mapped();
 
 }  // namespace anypu::npu

@@ -19,6 +19,7 @@ const std::map<std::string_view, Waits> kWaitingOperators{
     {"aten::_ctc_loss_backward", Waits::kAlways},
     {"aten::_scaled_dot_product_flash_attention", Waits::kNever},
     {"aten::_scaled_dot_product_cudnn_attention", Waits::kNever},
+    {"aten::_padded_dense_to_jagged_forward", Waits::kAlways},
     {"aten::segment_reduce", Waits::kAlways},
     {"aten::_segment_reduce_backward", Waits::kAlways},
 };
@@ -26,6 +27,11 @@ const std::map<std::string_view, Waits> kWaitingOperators{
 const std::set<std::string_view> kTakeStepSizes{
     "aten::add",      "aten::add_",    "aten::sub",      "aten::sub_", "aten::addcmul",
     "aten::addcmul_", "aten::addcdiv", "aten::addcdiv_", "aten::lerp", "aten::lerp_"};
+
+const std::set<std::string_view> kOverwriteSelf{
+    "aten::copy_",       "aten::fill_",          "aten::zero_",         "aten::normal_", "aten::uniform_",
+    "aten::bernoulli_",  "aten::random_",        "aten::exponential_",  "aten::cauchy_", "aten::geometric_",
+    "aten::log_normal_", "aten::_foreach_zero_", "aten::_foreach_copy_"};
 
 const std::set<std::string_view> kHostArguments{"indices", "scalars", "input_lengths", "target_lengths"};
 
@@ -90,16 +96,18 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
   const std::string& base = schema.name();
   built_in = base.starts_with("aten::") || base.starts_with("anypu::");
   is_foreach = base.starts_with("aten::_foreach_");
+  trusts_indices = base == "aten::embedding_dense_backward" ||
+                   base == "aten::_embedding_bag_dense_backward" ||
+                   base == "aten::_embedding_bag_per_sample_weights_backward";
   ignores_scalar_values = is_foreach || base.starts_with("aten::_fused_") || kTakeStepSizes.contains(base);
   waits = built_in ? decide_waiting(op) : Waits::kAlways;
   const bool is_structured =
       op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional);
   // These two shrink their result once they have made it, which the `out=` form then warns of.
   has_faithful_twin = is_structured && base != "aten::mse_loss" && base != "aten::smooth_l1_loss";
-  // That of `index` moves and converts its indices.
+  // The shape function of aten::index copies its indices, so it cannot be used for planning.
   has_shape_function = is_structured && base != "aten::index";
   if (has_faithful_twin && !schema.is_mutable()) out_form = find_out_form(schema);
-  shape_rule = find_shape_rule(name);
 
   // These two update their running statistics although their schemas do not say so.
   const bool hides_writes = base == "aten::native_batch_norm" || base == "aten::batch_norm_update_stats";
@@ -112,8 +120,10 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
       generator_argument = index;
     }
     arguments.push_back({
+        .name = argument.name().c_str(),
         .written = argument.alias_info() != nullptr && argument.alias_info()->isWrite(),
         .written_in_training = hides_writes && argument.name().starts_with("running_"),
+        .overwritten = argument.is_out() || (index == 0 && kOverwriteSelf.contains(base)),
         .may_be_on_host =
             !built_in || (kHostArguments.contains(argument.name()) &&
                           (argument.name() != "indices" || argument.type()->cast<c10::ListType>())),

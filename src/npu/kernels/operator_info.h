@@ -5,8 +5,6 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "npu/planner/shape_rules.h"
-
 namespace anypu::npu {
 
 // What is true of an operator whatever its arguments. Made once and never destroyed.
@@ -21,8 +19,11 @@ struct OperatorInfo {
 
   enum class Waits { kNever, kAlways, kWithMask, kWithMaskAndValues };
   struct Argument {
+    const char* name;
     bool written = false;
     bool written_in_training = false;
+    // Written without being read.
+    bool overwritten = false;
     // May be a CPU tensor of any rank, as indices may.
     bool may_be_on_host = false;
   };
@@ -41,6 +42,9 @@ struct OperatorInfo {
   // PyTorch's and ours. Other kernels may have side effects or need Python, so they never leave the caller.
   bool built_in = false;
   bool is_foreach = false;
+  // A backward kernel that takes `indices` on trust, and reads no result of the forward kernel that checks
+  // them.
+  bool trusts_indices = false;
   // Its numbers are step sizes and the like, which change at every step and never a shape.
   bool ignores_scalar_values = false;
   // A structured operator has a composite twin, which allocates the results and calls the `out=` form.
@@ -48,7 +52,6 @@ struct OperatorInfo {
   // That form, where the operator has such a twin and returns new tensors.
   std::optional<c10::OperatorHandle> out_form;
   bool has_shape_function = false;
-  ShapeRule shape_rule = nullptr;
 };
 
 // Thread-safe.

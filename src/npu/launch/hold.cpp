@@ -15,15 +15,16 @@ struct Hold::State {
 };
 
 Hold::Hold(std::chrono::duration<double> limit) : state_(std::make_shared<State>()) {
-  launch_blocking(torch_stream(runtime::current_stream(runtime::current_device())), "sleep", {},
-                  [state = state_, limit] {
-                    using Clock = std::chrono::steady_clock;
-                    const auto end = Clock::now() + std::chrono::duration_cast<Clock::duration>(limit);
-                    std::unique_lock lock(state->mutex);
-                    while (!state->released && Clock::now() < end && !work_abandoned()) {
-                      state->changed.wait_until(lock, std::min(end, Clock::now() + kInterruptPeriod));
-                    }
-                  });
+  FunctionWork sleep([state = state_, limit] {
+    using Clock = std::chrono::steady_clock;
+    const auto end = Clock::now() + std::chrono::duration_cast<Clock::duration>(limit);
+    std::unique_lock lock(state->mutex);
+    while (!state->released && Clock::now() < end && !work_abandoned()) {
+      state->changed.wait_until(lock, std::min(end, Clock::now() + kInterruptPeriod));
+    }
+  });
+  launch(runtime::current_stream(runtime::current_device()),
+         {.name = "sleep", .kind = LaunchKind::kWait, .work = std::move(sleep)});
 }
 
 void Hold::release() {

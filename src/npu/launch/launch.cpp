@@ -1,83 +1,100 @@
 #include "npu/launch/launch.h"
 
-#include "npu/executors/host/thread_team.h"
-#include "npu/faults/faults.h"
+#include "npu/errors.h"
 #include "npu/findings/findings.h"
-#include "npu/findings/source_line.h"
-#include "npu/graph/graph.h"
+#include "npu/kernels/executor.h"
 #include "npu/kernels/kernel_warnings.h"
-#include "npu/profiler/profiler.h"
+#include "npu/launch/observer.h"
+#include "npu/launch/recording.h"
+#include "runtime/streams/spoiled_memory.h"
 
 namespace anypu::npu {
 namespace {
 
-void announce(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,
-              bool collective) {
-  if (stream.sanitizer() == nullptr) return;
-  std::vector<runtime::Use> uses;
-  uses.reserve(accesses.size());
-  for (const Access& access : accesses) uses.push_back(access.as_use());
-  look_for_races(stream, name, uses, collective);
+bool needs_the_host(const Launch& launch) {
+  return launch.kind == LaunchKind::kHostRead || launch.timing == Timing::kAfterDraining;
+}
+
+void refuse_if_not_recordable(const Launch& launch) {
+  if (needs_the_host(launch))
+    runtime::refuse_during_capture(c10::str(launch.name, ", which makes the host wait,").c_str());
+  TORCH_CHECK(launch.unreplayable == nullptr, launch.name,
+              " cannot be captured in a graph: ", launch.unreplayable, pta_error(ErrorCode::kNotSupported));
+}
+
+void label(Work& work, const Launch& launch, RandomDraw draw) {
+  work.name = launch.name;
+  work.may_block = launch.work.may_block || launch.involves_others();
+  work.stops_at_failure = launch.kind == LaunchKind::kCollective;
+  // A replay's recorded launches answer for their own memory.
+  work.describe(launch.kind == LaunchKind::kReplay ? c10::ArrayRef<Access>() : launch.accesses, draw);
+}
+
+// The work goes to the caller's thread, and so do its errors.
+void run_after_stream(const runtime::Stream& stream, const Launch& launch, Work& work) {
+  const bool is_seen = launch.timing != Timing::kAfterDraining || launches_block(stream);
+  if (is_seen && !launches_block(stream)) note_host_sync(launch.name);
+  const auto wait = [&] { is_seen ? stream.synchronize() : stream.drain(); };
+  try {
+    wait();
+  } catch (const std::exception& error) {
+    work.cancel(error.what());
+    throw;
+  }
+  issue_kernel_warnings();
+  runtime::refuse_spoiled_inputs(work);
+  const auto task = runtime::make_task([&] { work.execute(resolve(work.draw())); });
+  task->may_block = work.may_block;
+  try {
+    stream.queue().run_here(*task);
+  } catch (const runtime::InnerFailure& inner) {
+    inner.failure->raise_once();
+  }
+  runtime::note_overwritten(work);
+  if (!executor().abilities.finishes_with_task) wait();
 }
 
 }  // namespace
 
-void launch_task(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,
-                 std::unique_ptr<runtime::Task> task, WorkSize size) {
-  if (size != WorkSize::kTiny && !on_gpu()) leave_cores_to_streams();
-  if (faults_armed()) task = with_faults(stream, name, accesses, std::move(task));
-  task->name = name;
-  if (Recording* recording = Recording::of(stream)) return recording->add(std::move(task), accesses);
-  announce(stream, name, accesses, task->may_block);
-  task = profiled(stream, std::move(task));
-  if (size != WorkSize::kTiny || !stream.queue().run_if_idle(*task)) stream.queue().submit(std::move(task));
-
-  issue_kernel_warnings();
+bool launches_block(const runtime::Stream& stream) {
+  return runtime::Runtime::operators_block() && stream.capture() == nullptr;
 }
 
-bool run_unannounced(const runtime::Stream& stream, const char* name, runtime::Task& task) {
-  task.name = name;
-  if (!may_run_unannounced(stream) || !stream.queue().run_if_idle(task)) return false;
-  issue_kernel_warnings();
-  return true;
-}
+RandomDraw launch(const runtime::Stream& stream, const Launch& launch) {
+  Recording* const recording = Recording::of(stream);
+  const bool is_observed = LaunchObserver::any_active();
+  const bool is_optional = launch.timing == Timing::kAtOnceOrNever;
+  if (is_optional && (recording != nullptr || is_observed || launch.draw)) return {};
+  if (recording != nullptr) refuse_if_not_recordable(launch);
 
-void launch_and_wait(const runtime::Stream& stream, const char* name, c10::ArrayRef<Access> accesses,
-                     c10::function_ref<void()> work) {
-  if (stream.capture() != nullptr)
-    runtime::refuse_during_capture(c10::str(name, ", which makes the host wait,").c_str());
-  announce(stream, name, accesses, /*collective=*/false);
-  if (!runtime::Runtime::operators_block()) note_host_sync(name);
-  stream.synchronize();
-  issue_kernel_warnings();
-  auto task = runtime::make_task(work);
-  if (faults_armed()) task = with_faults(stream, name, accesses, std::move(task));
-  task->name = name;
-  stream.queue().run_here(*profiled(stream, std::move(task)));
-  // A GPU has only been told of the work.
-  if (on_gpu() && runtime::Runtime::operators_block()) stream.synchronize();
-}
-
-void look_for_races(const runtime::Stream& stream, const char* name, std::span<const runtime::Use> uses,
-                    bool collective) {
-  if (runtime::Sanitizer* sanitizer = stream.sanitizer()) {
-    sanitizer->launching(
-        {.operation = name, .site = current_source_line().text, .stream = &stream, .collective = collective},
-        uses);
+  RandomDraw draw;
+  if (launch.draw) {
+    const at::Generator generator = generator_or_default(launch.draw->generator, stream.device());
+    draw = recording != nullptr ? recording->draw_from(generator) : draw_from(generator, nullptr);
   }
-}
 
-bool may_run_unannounced(const runtime::Stream& stream) {
-  return stream.sanitizer() == nullptr && stream.capture() == nullptr && !is_profiling() && !faults_armed();
-}
+  std::unique_ptr<Work> moved;
+  if (launch.kind == LaunchKind::kKernel && !needs_the_host(launch) && !executor().abilities.runs_kernels)
+    moved = FunctionWork([] {}).move_to_heap();
+  const auto on_heap = [&] { return moved ? std::move(moved) : launch.work.move_to_heap(); };
+  if (is_observed) moved = LaunchObserver::show_to_all(stream, launch, on_heap());
+  Work& work = moved ? *moved : launch.work;
+  label(work, launch, draw);
 
-void run_as_task(c10::function_ref<void()> work) {
-  const c10::WarningUtils::WarningHandlerGuard warnings(deferring_warning_handler());
-  try {
-    work();
-  } catch (const c10::Error& error) {
-    throw std::runtime_error(error.what_without_backtrace());
+  if (recording != nullptr) {
+    recording->add(launch, on_heap());
+  } else if (is_optional) {
+    stream.queue().run_if_idle(work);
+  } else if (needs_the_host(launch) || (!launch.involves_others() && launches_block(stream))) {
+    run_after_stream(stream, launch, work);
+  } else if (!launch.tiny || !stream.queue().run_if_idle(work)) {
+    if (!launch.tiny) executor().prepare_to_queue();
+    std::unique_ptr<Work> queued = on_heap();
+    queued->touches();
+    stream.queue().submit(std::move(queued));
   }
+  issue_kernel_warnings();
+  return draw;
 }
 
 }  // namespace anypu::npu

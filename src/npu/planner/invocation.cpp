@@ -2,11 +2,11 @@
 
 #include <bit>
 
-#include <ATen/Context.h>
 #include <c10/util/flat_hash_map.h>
 
 #include "npu/errors.h"
 #include "npu/handles.h"
+#include "npu/kernels/global_flags.h"
 
 namespace anypu::npu {
 namespace {
@@ -18,19 +18,13 @@ enum SignatureTag : int64_t {
   kBoolTag = -4,
   kRealTag = -5,
   kComplexTag = -6,
-  kListTag = -7
+  kListTag = -7,
+  kUnsignedTag = -8
 };
 
 int64_t with_flags(int64_t word, std::same_as<bool> auto... flags) {
   ((word = word << 1 | static_cast<int64_t>(flags)), ...);
   return word;
-}
-
-// Process-wide switches that change what some kernels return or refuse.
-int64_t global_flags() {
-  static const at::Context& context = at::globalContext();
-  return with_flags(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()), context.userEnabledMkldnn(),
-                    context.deterministicAlgorithms(), context.deterministicAlgorithmsWarnOnly());
 }
 
 }  // namespace
@@ -98,10 +92,28 @@ void Invocation::check_devices() const {
       npu_device(device), " and ", stray->device(), "! (in ", info.name, ")", ops_error(ErrorCode::kParam));
 }
 
+Accesses Invocation::accesses() const {
+  using Mode = Access::Mode;
+  Accesses all;
+  for (const Operand& operand : operands) {
+    if (operand.on_host) continue;
+    const OperatorInfo::Argument& argument = info.arguments[operand.argument];
+    const Mode mode = !operand.written ? Mode::kRead : argument.overwritten ? Mode::kWrite : Mode::kUpdate;
+    all.push_back(Access::of(*operand.tensor, mode, argument.name));
+  }
+  return all;
+}
+
+std::optional<Draw> Invocation::draw() const {
+  if (!info.draws(arguments)) return std::nullopt;
+  if (info.generator_argument < 0) return Draw();
+  return Draw{arguments[info.generator_argument].toOptional<at::Generator>()};
+}
+
 Signature Invocation::encode(bool with_sizes) const {
   Signature words;
   words.push_back(reinterpret_cast<int64_t>(&info));
-  words.push_back(with_flags(global_flags(), with_sizes));
+  words.push_back(with_flags(GlobalFlags::current().as_word(), with_sizes));
   for (const c10::IValue& value : arguments) encode_value(value, with_sizes, words);
 
   const bool overlap_matters = shares_storage_ && std::ranges::any_of(operands, &Operand::written);
@@ -153,8 +165,8 @@ void Invocation::encode_value(const c10::IValue& value, bool with_sizes, Signatu
     const std::string_view text = value.toStringView();
     words.append({kListTag, std::ssize(text)});
     words.append(text.begin(), text.end());
-  } else if (value.isScalar() && !value.isSymInt() && !value.isSymFloat() && !value.isSymBool()) {
-    words.append({kIntTag, static_cast<int64_t>(value.toScalar().toUInt64())});
+  } else if (value.isUnsigned()) {
+    words.append({kUnsignedTag, static_cast<int64_t>(value.toUInt())});
   } else {
     // Devices and generators are replaced before the kernel sees them.
     TORCH_CHECK(value.isNone() || value.isDevice() || value.isGenerator(), info.name,

@@ -3,6 +3,7 @@
 #include <c10/util/SmallVector.h>
 
 #include "npu/kernels/operator_info.h"
+#include "npu/launch/launch.h"
 
 namespace anypu::npu {
 
@@ -35,6 +36,9 @@ struct Invocation {
   Signature signature() const { return encode(/*with_sizes=*/true); }
   // The signature without sizes. Calls of one family pass or fail a kernel's dtype checks together.
   Signature family() const { return encode(/*with_sizes=*/false); }
+  // Of the operands on the device.
+  Accesses accesses() const;
+  std::optional<Draw> draw() const;
 
   const OperatorInfo& info;
   c10::ArrayRef<c10::IValue> arguments;

@@ -6,8 +6,8 @@
 #include <ATen/ops/zeros.h>
 
 #include "npu/errors.h"
-#include "npu/executors/cuda/kernels.h"
-#include "npu/launch/launch.h"
+#include "npu/handles.h"
+#include "npu/kernels/executor.h"
 
 namespace anypu::npu {
 namespace {
@@ -18,7 +18,8 @@ c10::IValue without_tensors(const c10::IValue& value, c10::Device device) {
   if (value.isGenerator()) return {};
   if (!value.isList()) return value;
   const auto elements = value.toListRef();
-  if (std::ranges::none_of(elements, &c10::IValue::isTensor)) return value;
+  // A scripted function may hold the same list, and change it after the call.
+  if (value.use_count() == 1 && std::ranges::none_of(elements, &c10::IValue::isTensor)) return value;
   c10::impl::GenericList list(value.toList().elementType());
   list.reserve(elements.size());
   for (const c10::IValue& element : elements) list.push_back(without_tensors(element, device));
@@ -86,11 +87,8 @@ void check_against_plan(const at::Tensor& result, const Layout& layout) {
 
 }  // namespace
 
-KernelCall::KernelCall(std::shared_ptr<const Plan> plan, const Invocation& invocation, RandomDraw draw)
-    : plan_(std::move(plan)),
-      draw_(draw),
-      device_(kernel_device(invocation.device)),
-      threads_(at::get_num_threads()) {
+KernelCall::KernelCall(std::shared_ptr<const Plan> plan, const Invocation& invocation)
+    : plan_(std::move(plan)), device_(kernel_device(invocation.device)), threads_(at::get_num_threads()) {
   for (const c10::IValue& value : invocation.arguments) {
     const bool is_operand = value.isTensor() && value.toTensor().defined();
     is_operand ? arguments_.emplace_back() : arguments_.emplace_back(without_tensors(value, device_));
@@ -98,12 +96,13 @@ KernelCall::KernelCall(std::shared_ptr<const Plan> plan, const Invocation& invoc
   for (const Operand& operand : invocation.operands) {
     const at::Tensor& tensor = *operand.tensor;
     if (operand.on_host) {
-      bindings_.push_back({.host = snapshot(tensor)});
+      bindings_.push_back({.owned = snapshot(tensor)});
       continue;
     }
     const c10::Storage& storage = tensor.storage();
     void* base = operand.written ? storage.mutable_data() : const_cast<void*>(storage.data());
     bindings_.push_back({base, storage.nbytes(), tensor.storage_offset()});
+    if (!plan_->info.built_in && !operand.written) bindings_.back().owned = owning_alias_of(tensor);
   }
 }
 
@@ -150,8 +149,8 @@ void KernelCall::bind_operands(KernelResults& results) const {
     const Plan::Slot& slot = plan_->slots[i];
     const Binding& binding = bindings_[i];
     const bool owns_storage = slot.storage_owner == static_cast<int>(i);
-    if (slot.on_host) {
-      operands[i] = binding.host;
+    if (binding.owned.defined()) {
+      operands[i] = binding.owned;
     } else if (operands[i].defined()) {
       c10::TensorImpl& alias = *operands[i].unsafeGetTensorImpl();
       alias.set_storage_offset(binding.storage_offset);
@@ -210,23 +209,21 @@ void KernelCall::bind_outputs(KernelResults& results) const {
   }
 }
 
-void KernelCall::call_kernel(const c10::OperatorHandle& op, torch::jit::Stack& stack) const {
-  const OperatorInfo& info = plan_->info;
-  if (!device_.is_cpu()) return gpu::call_kernel(info, stack, draw_);
-  if (info.generator_argument >= 0) stack[info.generator_argument] = host_generator_for(draw_);
+void KernelCall::call_kernel(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                             RandomDraw numbers) const {
   follow_thread_count(threads_);
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  executor().call_kernel(plan_->info, op, stack, numbers);
 }
 
-KernelResults KernelCall::run_kernel() const {
+KernelResults KernelCall::run_kernel(RandomDraw numbers) const {
   KernelResults results;
   bind_operands(results);
   bind_arguments(results);
-  call_kernel(plan_->info.op, results.values);
+  call_kernel(plan_->info.op, results.values, numbers);
   return results;
 }
 
-void KernelCall::execute() {
+void KernelCall::execute(RandomDraw numbers) {
   const KernelScope scope(/*inference=*/plan_->info.built_in);
   Lending lending;
   if (adopted_) {
@@ -248,7 +245,7 @@ void KernelCall::execute() {
     lending.lend(output_bases_[i], plan_->outputs[i].storage_bytes,
                  plan_->ordinals[i].load(std::memory_order_relaxed));
   }
-  call_kernel(into_outputs ? *plan_->info.out_form : plan_->info.op, results->values);
+  call_kernel(into_outputs ? *plan_->info.out_form : plan_->info.op, results->values, numbers);
   // A kernel that moved or changed an alias has spoiled it.
   if (!((into_outputs && are_in_place(results->outputs)) || deliver(*results, lending)) || !reuses) return;
   if (!plan_->has_run.load(std::memory_order_relaxed))
@@ -269,8 +266,34 @@ bool KernelCall::are_in_place(c10::ArrayRef<at::Tensor> outputs) const {
   return true;
 }
 
-void KernelCall::run() {
-  run_as_task([this] { execute(); });
+std::unique_ptr<Work> KernelCall::rebound(std::string_view argument, const c10::IValue& value) const {
+  const OperatorInfo& info = plan_->info;
+  const std::optional<int> index = info.schema.argumentIndexWithName(argument);
+  TORCH_CHECK(index, info.name, " has no argument '", argument, "'", ops_error(ErrorCode::kParam));
+  auto copy = std::make_unique<KernelCall>(*this);
+  const auto slot = std::ranges::find(plan_->slots, *index, &Plan::Slot::argument);
+  if (slot == plan_->slots.end()) {
+    TORCH_CHECK(
+        arguments_[*index].isDouble() && value.isDouble() && !plan_->slots.empty(), info.name, ": '",
+        argument,
+        "' cannot be changed, since only tensors and floating-point numbers leave the results' shapes alone",
+        ops_error(ErrorCode::kParam));
+    copy->arguments_[*index] = value;
+    return copy;
+  }
+  const auto place = slot - plan_->slots.begin();
+  const bool stands_alone = std::ranges::count(plan_->slots, place, &Plan::Slot::storage_owner) == 1;
+  TORCH_CHECK(stands_alone && !slot->on_host && slot->element < 0 && value.isTensor(), info.name, ": '",
+              argument, "' cannot be changed, since it is not one npu tensor with a storage to itself",
+              ops_error(ErrorCode::kParam));
+  const at::Tensor& tensor = value.toTensor();
+  TORCH_CHECK(tensor.scalar_type() == slot->layout.dtype && slot->layout.places_elements_like(tensor),
+              info.name, ": '", argument, "' must stay a tensor of ", slot->layout.dtype,
+              ", laid out as before", ops_error(ErrorCode::kParam));
+  check_within_storage(tensor, info.name.c_str());
+  copy->bindings_[place] = {tensor.storage().mutable_data(), tensor.storage().nbytes(),
+                            tensor.storage_offset()};
+  return copy;
 }
 
 bool KernelCall::deliver(const KernelResults& results, const Lending& lending) const {
@@ -299,7 +322,7 @@ bool KernelCall::deliver(const KernelResults& results, const Lending& lending) c
 
   if (astray.empty()) return true;
 
-  // A result that landed in an output's memory moves out before anything is written there.
+  // See Note [Lending: clear the way first].
   const Lending plain_allocations;
   for (auto& [destination, result] : astray) {
     const void* base = result.storage().data();

@@ -5,6 +5,8 @@
 
 #include <c10/util/flat_hash_map.h>
 
+#include "npu/launch/launch.h"
+
 namespace anypu::npu {
 namespace {
 
@@ -89,6 +91,20 @@ Plan::Plan(const Invocation& invocation) : info(invocation.info) {
   for (const Operand& operand : invocation.operands) slots.push_back({operand, Layout::of(*operand.tensor)});
 }
 
+void Plan::note_changes(c10::ArrayRef<at::Tensor> operands) {
+  for (size_t i = 0; i < slots.size(); ++i) {
+    Slot& slot = slots[i];
+    const at::Tensor& after = operands[i];
+    if (!slot.written) continue;
+    slot.flips_conj = after.is_conj() != slot.layout.conj;
+    slot.resized =
+        slot.flips_conj || after.sizes() != slot.layout.sizes || after.strides() != slot.layout.strides;
+    // A kernel may look at the size that its own state had, as an observer does to start its statistics.
+    runs_on_caller |= after.sizes() != slot.layout.sizes && !info.schema.arguments()[slot.argument].is_out();
+    if (slot.resized) slot.layout = Layout::of(after);
+  }
+}
+
 void Plan::add_results(c10::ArrayRef<c10::IValue> values) {
   using Kind = Result::Kind;
   for (size_t i = 0; i < values.size(); ++i) {
@@ -122,13 +138,10 @@ c10::SmallVector<at::Tensor, 4> Plan::outputs_among(c10::ArrayRef<c10::IValue> v
 }
 
 bool Plan::is_tiny() const {
-  constexpr int64_t kTinyElements = 4096;
-  // Each tensor costs a dispatch, however small it is.
-  constexpr int64_t kElementsPerTensor = 256;
   int64_t elements = 0;
-  for (const Slot& slot : slots) elements += kElementsPerTensor + slot.layout.numel();
-  for (const Output& output : outputs) elements += kElementsPerTensor + output.layout.numel();
-  return elements <= kTinyElements;
+  for (const Slot& slot : slots) elements += slot.layout.numel();
+  for (const Output& output : outputs) elements += output.layout.numel();
+  return npu::is_tiny(std::ssize(slots) + std::ssize(outputs), elements);
 }
 
 std::shared_ptr<const Plan> find_plan(const Signature& signature) { return plan_cache.find(signature); }

@@ -45,6 +45,8 @@ struct Plan {
   // Has the slots, and no results yet.
   explicit Plan(const Invocation& invocation);
   ~Plan() { delete spare.load(); }
+  // Records what a kernel did to the layouts of the operands that it was given.
+  void note_changes(c10::ArrayRef<at::Tensor> operands);
   // Records a kernel's or a shape function's results.
   void add_results(c10::ArrayRef<c10::IValue> values);
   // The new tensors among such results, in the order of `outputs`.
@@ -60,6 +62,8 @@ struct Plan {
   // and is then corrected.
   mutable std::vector<std::atomic<int>> ordinals;
   bool tiny = false;
+  // It cannot be run from a plan, so each call waits for its stream and describes itself anew.
+  bool runs_on_caller = false;
   // The aliases of an earlier run, which the next one points at its own memory. A plan that ran once has
   // none.
   mutable std::atomic<KernelResults*> spare{nullptr};
@@ -75,6 +79,7 @@ struct DispatchCounters {
   std::atomic<int64_t> plans_from_shapes{0};
   std::atomic<int64_t> plans_from_runs{0};
   std::atomic<int64_t> plans_from_trials{0};
+  std::atomic<int64_t> plans_from_meta{0};
   // Outputs of a planned launch that the kernel did not write in place.
   std::atomic<int64_t> copied_outputs{0};
   std::atomic<int64_t> cached_plans{0};

@@ -1,13 +1,13 @@
 #include "npu/planner/planner.h"
 
-#include <c10/util/ScopeExit.h>
-
-#include "npu/launch/launch.h"
+#include "npu/kernels/executor.h"
+#include "npu/kernels/shapes_only.h"
+#include "npu/planner/indexed_access.h"
+#include "npu/planner/meta_plan.h"
+#include "npu/planner/shape_rules.h"
 
 namespace anypu::npu {
 namespace {
-
-constinit thread_local bool in_shape_function = false;
 
 struct IgnoreWarnings final : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
@@ -15,22 +15,14 @@ struct IgnoreWarnings final : c10::WarningHandler {
 
 Planned observe(const Invocation& invocation, RandomDraw draw, std::optional<ScratchFill> scratch_fill) {
   const auto plan = std::make_shared<Plan>(invocation);
-  KernelCall call(plan, invocation, draw);
+  KernelCall call(plan, invocation);
   const KernelScope scope(/*inference=*/invocation.info.built_in);
   if (scratch_fill) call.use_scratch(*scratch_fill);
 
   Lending lending;
   lending.limit_to_device(invocation.device);
-  KernelResults results = call.run_kernel();
-  for (size_t i = 0; i < plan->slots.size(); ++i) {
-    Plan::Slot& slot = plan->slots[i];
-    const at::Tensor& after = results.operands[i];
-    slot.resized =
-        slot.written && (after.sizes() != slot.layout.sizes || after.strides() != slot.layout.strides ||
-                         after.is_conj() != slot.layout.conj);
-    slot.flips_conj = slot.written && after.is_conj() != slot.layout.conj;
-    if (slot.resized) slot.layout = Layout::of(after);
-  }
+  KernelResults results = call.run_kernel(draw);
+  plan->note_changes(results.operands);
   plan->add_results(results.values);
   const auto outputs = plan->outputs_among(results.values);
   for (size_t i = 0; i < outputs.size(); ++i)
@@ -40,7 +32,8 @@ Planned observe(const Invocation& invocation, RandomDraw draw, std::optional<Scr
 }
 
 std::vector<ScratchFill> fills_for(const OperatorInfo& info) {
-  if (!on_gpu()) return {ScratchFill::kZeros, ScratchFill::kOnes, ScratchFill::kIdentity};
+  if (executor().abilities.survives_bad_values)
+    return {ScratchFill::kZeros, ScratchFill::kOnes, ScratchFill::kIdentity};
   // An assertion in a GPU kernel ends the process's use of the GPU, so the first try must not set one off.
   const bool counts_from_one =
       std::ranges::any_of(info.schema.arguments(),
@@ -50,51 +43,61 @@ std::vector<ScratchFill> fills_for(const OperatorInfo& info) {
           ScratchFill::kOnes};
 }
 
-// Zeros are valid indices, ones are valid divisors, and the identity can be factorized. What fails on all
-// three does not depend on values.
-Planned plan_from_trial(const Invocation& invocation, RandomDraw draw, std::exception_ptr error) {
+// Zeros are valid indices, ones are valid divisors, and the identity can be factorized. Null if all of them
+// fail. A trial touches no device memory, so it is no launch.
+std::shared_ptr<const Plan> plan_from_trial(const Invocation& invocation, const runtime::Stream& stream,
+                                            std::exception_ptr& error) {
   IgnoreWarnings ignore;
   const c10::WarningUtils::WarningHandlerGuard quiet(&ignore);
+  std::shared_ptr<const Plan> plan;
   for (const ScratchFill fill : fills_for(invocation.info)) {
     try {
-      Planned planned = observe(invocation, draw, fill);
+      stream.queue().run_here(*runtime::make_task([&] { plan = observe(invocation, {}, fill).plan; }));
       ++dispatch_counters().plans_from_trials;
-      return planned;
+      return plan;
     } catch (const c10::OutOfMemoryError&) {
+      throw;
+    } catch (const c10::NotImplementedError&) {
       throw;
     } catch (const std::exception&) {
       if (!error) error = std::current_exception();
     }
   }
-  std::rethrow_exception(error);
+  return nullptr;
 }
 
-Planned plan_from_kernel(const Invocation& invocation, const runtime::Stream& stream, RandomDraw draw) {
+// Runs the kernel on the real operands, on this thread, and describes what it did.
+Planned run_and_describe(const Invocation& invocation, const runtime::Stream& stream, LaunchKind kind,
+                         Timing timing, std::exception_ptr* error = nullptr) {
   Planned planned;
-  std::exception_ptr error;
-  const auto first_run = runtime::make_task([&] {
+  FunctionWork work([&](RandomDraw numbers) {
     try {
-      planned = observe(invocation, draw, std::nullopt);
+      planned = observe(invocation, numbers, std::nullopt);
     } catch (const std::exception&) {
-      error = std::current_exception();
+      if (error == nullptr) throw;
+      *error = std::current_exception();
     }
   });
-  if (may_run_unannounced(stream) && stream.queue().run_if_idle(*first_run) && !error) {
-    ++dispatch_counters().plans_from_runs;
-    return planned;
-  }
-  // If the values were at fault, the trial succeeds, and the launch fails on the stream as any later one
-  // would.
-  stream.queue().run_here(*runtime::make_task([&] { planned = plan_from_trial(invocation, draw, error); }));
+  Accesses accesses = invocation.accesses();
+  const IndexedAccess indexed(invocation, stream, accesses);
+  launch(stream, {.name = invocation.info.name.c_str(),
+                  .kind = kind,
+                  .accesses = accesses,
+                  .draw = invocation.draw(),
+                  .work = std::move(work),
+                  .timing = timing});
   return planned;
+}
+
+Planned run_after_draining(const Invocation& invocation, const runtime::Stream& stream) {
+  return run_and_describe(invocation, stream, LaunchKind::kKernel, Timing::kAfterDraining);
 }
 
 // PyTorch's shape function is the part of a structured operator's composite kernel before its `out=` call.
 torch::jit::Stack call_shape_function(const Invocation& invocation) {
   torch::jit::Stack stack = invocation.arguments.vec();
   const KernelScope scope;
-  in_shape_function = true;
-  const auto reset = c10::make_scope_exit([] { in_shape_function = false; });
+  const ShapesOnly shapes_only;
   invocation.info.op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional, stack);
   return stack;
 }
@@ -102,11 +105,11 @@ torch::jit::Stack call_shape_function(const Invocation& invocation) {
 // Shapes alone do not show whether the kernel takes these dtypes, so a call of the same family must have run.
 std::shared_ptr<const Plan> plan_from_shapes(const Invocation& invocation, const Plan& relative) {
   const auto plan = std::make_shared<Plan>(invocation);
-  if (invocation.info.shape_rule != nullptr) {
+  if (const ShapeRule rule = find_shape_rule(invocation.info.name)) {
     std::vector<Layout> known;
     known.reserve(relative.outputs.size());
     for (const Plan::Output& output : relative.outputs) known.push_back(output.layout);
-    if (!invocation.info.shape_rule(invocation.arguments, known)) return nullptr;
+    if (!rule(invocation.arguments, known)) return nullptr;
     plan->results = relative.results;
     for (const Layout& layout : known) plan->outputs.push_back({layout, layout.span_bytes()});
     plan->ordinals = std::vector<std::atomic<int>>(known.size());
@@ -119,24 +122,70 @@ std::shared_ptr<const Plan> plan_from_shapes(const Invocation& invocation, const
   return plan;
 }
 
-}  // namespace
+// An optimizer's step updates lists in place, so there is nothing about it to learn but its errors.
+bool only_updates_lists(const OperatorInfo& info) {
+  return info.schema.returns().empty() && info.schema.name().ends_with('_') &&
+         (info.is_foreach || info.name.starts_with("aten::_fused_"));
+}
 
-Planned make_plan(const Invocation& invocation, const runtime::Stream& stream, RandomDraw draw) {
-  const bool has_shapes = invocation.info.has_shape_function || invocation.info.shape_rule != nullptr;
+// Whether the kernel could refuse every fill and yet take the real values. A structured kernel checks only
+// indices.
+bool values_may_matter(const Invocation& invocation) {
+  return std::ranges::any_of(invocation.operands, [&](const Operand& operand) {
+    if (operand.on_host || invocation.info.arguments[operand.argument].overwritten) return false;
+    return !invocation.info.has_shape_function ||
+           at::isIntegralType(operand.tensor->scalar_type(), /*includeBool=*/true);
+  });
+}
+
+Planned plan_from_kernel(const Invocation& invocation, const runtime::Stream& stream) {
+  std::exception_ptr error;
+  Planned planned = run_and_describe(invocation, stream, LaunchKind::kKernel, Timing::kAtOnceOrNever, &error);
+  if (planned.plan) {
+    ++dispatch_counters().plans_from_runs;
+    return planned;
+  }
+  if (!error && !executor().abilities.has_room_for_trials && only_updates_lists(invocation.info)) {
+    const auto plan = std::make_shared<Plan>(invocation);
+    plan->add_results({});
+    return {plan};
+  }
+  // If the values were at fault, the trial succeeds, and the launch fails on the stream as any later one
+  // would.
+  const bool real_values_failed = error != nullptr;
+  if (auto plan = plan_from_trial(invocation, stream, error)) return {std::move(plan)};
+  if (real_values_failed || !values_may_matter(invocation)) std::rethrow_exception(error);
+
+  // Either the call is wrong, or its operands constrain each other in a way that no fill satisfies.
+  if (invocation.info.has_shape_function) call_shape_function(invocation);
+  if (stream.capture() == nullptr) return run_after_draining(invocation, stream);
+  std::rethrow_exception(error);
+}
+
+Planned make_plan(const Invocation& invocation, const runtime::Stream& stream) {
+  const bool has_shapes =
+      invocation.info.has_shape_function || find_shape_rule(invocation.info.name) != nullptr;
   const Signature family = has_shapes ? invocation.family() : Signature();
   const auto relative = has_shapes ? find_plan(family) : nullptr;
 
   Planned planned{relative ? plan_from_shapes(invocation, *relative) : nullptr};
-  if (!planned.plan) planned = plan_from_kernel(invocation, stream, draw);
+  if (!planned.plan && !executor().abilities.runs_kernels) planned.plan = plan_from_meta(invocation);
+  if (!planned.plan) planned = plan_from_kernel(invocation, stream);
+  audit_meta_plan(invocation, *planned.plan);
   keep_plan(invocation.signature(), planned.plan);
-  if (has_shapes) keep_plan(family, planned.plan);
+  if (has_shapes && !planned.plan->runs_on_caller) keep_plan(family, planned.plan);
   return planned;
 }
 
-Planned run_and_describe(const Invocation& invocation, RandomDraw draw) {
-  return observe(invocation, draw, std::nullopt);
-}
+}  // namespace
 
-bool computing_shapes() { return in_shape_function; }
+Planned plan_for(const Invocation& invocation, const runtime::Stream& stream) {
+  if (invocation.info.waits_for_stream(invocation.arguments))
+    return run_and_describe(invocation, stream, LaunchKind::kHostRead, Timing::kInStreamOrder);
+  Planned planned{find_plan(invocation.signature())};
+  if (!planned.plan) planned = make_plan(invocation, stream);
+  if (planned.plan->runs_on_caller && !planned.results) return run_after_draining(invocation, stream);
+  return planned;
+}
 
 }  // namespace anypu::npu

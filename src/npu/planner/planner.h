@@ -1,7 +1,7 @@
 #pragma once
 
+#include "npu/launch/launch.h"
 #include "npu/planner/kernel_call.h"
-#include "runtime/streams/stream.h"
 
 namespace anypu::npu {
 
@@ -11,16 +11,8 @@ struct Planned {
   std::optional<KernelResults> results;
 };
 
-// Makes and caches the plan for a new signature, or throws the call's shape or dtype error. It never waits
-// for the stream: it asks a shape function, or runs the kernel if the stream is idle, or tries it on scratch
-// memory.
-Planned make_plan(const Invocation& invocation, const runtime::Stream& stream, RandomDraw draw);
-
-// Runs the kernel now, on the real operands, and describes what it did. The stream must have finished its
-// work.
-Planned run_and_describe(const Invocation& invocation, RandomDraw draw);
-
-// True while a shape function runs on this thread. Tensors then get no memory, and operators do nothing.
-bool computing_shapes();
+// Finds the call's plan, or makes and caches one, or throws the call's shape or dtype error. It waits for the
+// stream only if the results depend on values, or if no made-up values satisfy the kernel.
+Planned plan_for(const Invocation& invocation, const runtime::Stream& stream);
 
 }  // namespace anypu::npu

@@ -3,10 +3,10 @@
 #include <atomic>
 #include <set>
 
-#include <torch/csrc/jit/frontend/function_schema_parser.h>
-
 #include "npu/errors.h"
 #include "npu/handles.h"
+#include "npu/kernels/executor.h"
+#include "npu/kernels/library.h"
 #include "npu/planner/run_operator.h"
 
 namespace anypu::npu {
@@ -30,8 +30,7 @@ class NamedKernel final : public c10::OperatorKernel {
 };
 
 bool has_kernel(const c10::OperatorHandle& op) {
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) ||
-         (on_gpu() && op.hasKernelForDispatchKey(kGpuKey));
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || executor().has_own_kernel(op);
 }
 
 void run_unnamed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -54,16 +53,6 @@ bool is_claimed(const c10::OperatorHandle& op) {
 }
 
 }  // namespace
-
-torch::Library& kernel_library(const char* operator_namespace, c10::DispatchKey key) {
-  return *new torch::Library(torch::Library::IMPL, operator_namespace, key, __FILE__, __LINE__);
-}
-
-void fill_in(const char* name, torch::CppFunction kernel) {
-  static torch::Library& library = kernel_library();
-  const auto op = c10::Dispatcher::singleton().findOp(torch::jit::parseName(std::string("aten::") + name));
-  if (!on_gpu() || !op.value().hasKernelForDispatchKey(kGpuKey)) library.impl(name, std::move(kernel));
-}
 
 void claim_remaining_operators() {
   torch::Library& aten = kernel_library("aten");

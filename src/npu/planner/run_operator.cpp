@@ -3,29 +3,16 @@
 #include <ATen/native/Resize.h>
 
 #include "npu/device/allocator.h"
-#include "npu/graph/graph.h"
+#include "npu/kernels/shapes_only.h"
 #include "npu/launch/launch.h"
+#include "npu/planner/indexed_access.h"
 #include "npu/planner/planner.h"
 #include "npu/rules/observer.h"
 
 namespace anypu::npu {
 namespace {
 
-using Accesses = c10::SmallVector<Access, 8>;
 using Outputs = c10::SmallVector<at::Tensor, 4>;
-
-Accesses accesses_of(const Invocation& invocation) {
-  Accesses accesses;
-  for (const Operand& operand : invocation.operands) {
-    if (!operand.on_host) accesses.push_back(Access::of(*operand.tensor, operand.written));
-  }
-  return accesses;
-}
-
-std::optional<at::Generator> generator_of(const Invocation& invocation) {
-  if (invocation.info.generator_argument < 0) return std::nullopt;
-  return invocation.arguments[invocation.info.generator_argument].toOptional<at::Generator>();
-}
 
 void resize_as_planned(const at::Tensor& tensor, const Layout& layout, bool kernel_has_warned) {
   if (!kernel_has_warned) at::native::resize_output_check(tensor, layout.sizes);
@@ -84,31 +71,6 @@ void return_written_arguments(const OperatorInfo& info, torch::jit::Stack& stack
   }
 }
 
-Planned plan_for(const Invocation& invocation, const runtime::Stream& stream, RandomDraw draw) {
-  if (invocation.info.waits_for_stream(invocation.arguments)) {
-    Planned planned;
-    launch_and_wait(stream, invocation.info.name.c_str(), accesses_of(invocation),
-                    [&] { planned = run_and_describe(invocation, draw); });
-    return planned;
-  }
-  if (auto plan = find_plan(invocation.signature())) return {std::move(plan)};
-  return make_plan(invocation, stream, draw);
-}
-
-void launch_call(const runtime::Stream& stream, const Invocation& invocation, const Outputs& outputs,
-                 KernelCall&& call, WorkSize size) {
-  const char* name = invocation.info.name.c_str();
-  Accesses accesses = accesses_of(invocation);
-  for (const at::Tensor& output : outputs) accesses.push_back(writes(output));
-  Recording* const recording = Recording::of(stream);
-  if (runtime::Runtime::operators_block() && !recording)
-    return launch_and_wait(stream, name, accesses, [&] { call.execute(); });
-  auto task = std::make_unique<KernelCall>(std::move(call));
-  if (recording && invocation.info.draws(invocation.arguments))
-    recording->add_draw(task->draw(), generator_of(invocation), invocation.device);
-  launch_task(stream, name, accesses, std::move(task), size);
-}
-
 }  // namespace
 
 void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
@@ -122,10 +84,8 @@ void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
   note_if_fallback(info);
   for (const Operand& operand : invocation.operands) check_within_storage(*operand.tensor, info.name.c_str());
   const runtime::Stream& stream = runtime::current_stream(invocation.device);
-  const bool draws_now = info.draws(invocation.arguments) && stream.capture() == nullptr;
-  const RandomDraw draw = draws_now ? draw_from(generator_of(invocation), invocation.device) : RandomDraw();
 
-  Planned planned = plan_for(invocation, stream, draw);
+  Planned planned = plan_for(invocation, stream);
   const Plan& plan = *planned.plan;
   for (size_t i = 0; i < plan.slots.size(); ++i) {
     const at::Tensor& tensor = *invocation.operands[i].tensor;
@@ -135,13 +95,21 @@ void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
   }
 
   Outputs outputs = allocate_outputs(plan, stream);
-  KernelCall call(planned.plan, invocation, draw);
-  for (const at::Tensor& output : outputs) call.add_output(output.storage().mutable_data());
-  const bool is_tiny = plan.tiny || planned.results.has_value();
-  if (planned.results) call.adopt(std::move(*planned.results));
-  if (!is_tiny || runtime::Runtime::operators_block() || !run_unannounced(stream, info.name.c_str(), call)) {
-    launch_call(stream, invocation, outputs, std::move(call), is_tiny ? WorkSize::kTiny : WorkSize::kAny);
+  KernelCall call(planned.plan, invocation);
+  Accesses accesses = invocation.accesses();
+  const IndexedAccess indexed(invocation, stream, accesses);
+  for (const at::Tensor& output : outputs) {
+    call.add_output(output.storage().mutable_data());
+    accesses.push_back(writes(output));
   }
+  const bool has_run = planned.results.has_value();
+  if (has_run) call.adopt(std::move(*planned.results));
+  launch(stream, {.name = info.name.c_str(),
+                  .kind = has_run ? LaunchKind::kCopy : LaunchKind::kKernel,
+                  .accesses = accesses,
+                  .draw = has_run ? std::nullopt : invocation.draw(),
+                  .work = std::move(call),
+                  .tiny = plan.tiny || has_run});
   replace_arguments_with_results(plan, outputs, stack);
 }
 

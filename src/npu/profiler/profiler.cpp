@@ -2,28 +2,49 @@
 
 #include "npu/profiler/profiler.h"
 
-#include <atomic>
 #include <set>
 
-#include "enable/enable.h"
-#include "npu/executors/cuda/gpus.h"
 #include "npu/handles.h"
+#include "npu/kernels/executor.h"
+#include "npu/launch/observer.h"
 #include "runtime/streams/timeline.h"
 #include "torch_compat/kineto.h"
 
 namespace anypu::npu {
 namespace {
 
-std::atomic<bool> profiling{false};
 std::mutex timeline_mutex;
 std::shared_ptr<runtime::Timeline> active_timeline;
 thread_local std::vector<uint64_t> correlations;
+
+class TimingObserver final : public LaunchObserver {
+ public:
+  std::unique_ptr<Work> observe(const runtime::Stream& stream, const Launch& launch,
+                                std::unique_ptr<Work> work) override {
+    const std::lock_guard lock(timeline_mutex);
+    // A replay is timed as a whole.
+    if (!active_timeline || stream.capture() != nullptr) return work;
+    const runtime::Timeline::Span span{launch.name, stream.device(), stream.id(),
+                                       correlations.empty() ? 0 : correlations.back(),
+                                       launch.involves_others() || work->may_block};
+    return wrap_work(std::move(work),
+                     [timeline = active_timeline, span = span](Work& inner, RandomDraw numbers) mutable {
+                       span.start = std::chrono::system_clock::now();
+                       inner.execute(numbers);
+                       executor().finish_issued_work();
+                       span.end = std::chrono::system_clock::now();
+                       timeline->add(span);
+                     });
+  }
+};
+
+TimingObserver& timing_observer = *new TimingObserver();
 
 #if ANYPU_HAS_KINETO_PLUGINS
 
 void set_timeline(std::shared_ptr<runtime::Timeline> timeline) {
   const std::lock_guard lock(timeline_mutex);
-  profiling = timeline != nullptr;
+  timing_observer.set_active(timeline != nullptr);
   active_timeline = std::move(timeline);
 }
 
@@ -94,25 +115,17 @@ class ActivityProfiler final : public libkineto::IActivityProfiler {
   Activities available_{libkineto::ActivityType::CONCURRENT_KERNEL};
 };
 
-const OnEnable kRegisterProfiler([] {
-  torch::profiler::impl::RegisterPrivateUse1Profiler<ActivityProfiler>();
-});
-
 #endif
 
 }  // namespace
 
 bool can_profile() { return ANYPU_HAS_KINETO_PLUGINS != 0; }
 
-bool is_profiling() { return profiling.load(std::memory_order_relaxed); }
-
-std::unique_ptr<runtime::Task> profiled(const runtime::Stream& stream, std::unique_ptr<runtime::Task> task) {
-  if (!is_profiling()) return task;
-  const std::lock_guard lock(timeline_mutex);
-  if (!active_timeline) return task;
-  const runtime::Timeline::Span span{task->name, stream.device(), stream.id(),
-                                     correlations.empty() ? 0 : correlations.back(), task->may_block};
-  return active_timeline->timed(on_gpu() ? gpu::awaited(std::move(task)) : std::move(task), span);
+void register_profiler() {
+  timing_observer.add();
+#if ANYPU_HAS_KINETO_PLUGINS
+  torch::profiler::impl::RegisterPrivateUse1Profiler<ActivityProfiler>();
+#endif
 }
 
 }  // namespace anypu::npu

@@ -11,14 +11,13 @@
 #include <ATen/ops/to_native.h>
 #include <c10/util/ScopeExit.h>
 
-#include "enable/enable.h"
 #include "npu/errors.h"
 #include "npu/findings/findings.h"
 #include "npu/handles.h"
-#include "npu/planner/planner.h"
-#include "npu/planner/registration.h"
 #include "npu/rules/arguments.h"
 #include "npu/rules/operator_rules.h"
+#include "npu/kernels/library.h"
+#include "npu/kernels/shapes_only.h"
 
 namespace anypu::npu {
 namespace {
@@ -74,7 +73,9 @@ void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) 
                               ops_error(ErrorCode::kNotSupported));
 }
 
-const OnEnable kRegisterEnforcedRules([] {
+}  // namespace
+
+void register_enforced_rules() {
   using c10::DispatchKey;
   for (const DispatchKey key : {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1,
                                 DispatchKey::NestedTensorPrivateUse1, DispatchKey::QuantizedPrivateUse1}) {
@@ -92,9 +93,7 @@ const OnEnable kRegisterEnforcedRules([] {
         .impl("empty_like", TORCH_FN(InheritingFormat<at::native::empty_like>::call))
         .impl("constant_pad_nd", TORCH_FN(InheritingFormat<at::native::constant_pad_nd>::call));
   }
-});
-
-}  // namespace
+}
 
 void check_chip_can_create(at::ScalarType dtype, MemoryFormat format) {
   static const DtypeSet lacking = dtypes_that_the_chip_lacks();

@@ -5,9 +5,10 @@
 
 #include "npu/device/pinned_memory.h"
 #include "npu/findings/source_line.h"
+#include "npu/handles.h"
+#include "npu/kernels/library.h"
+#include "npu/kernels/shapes_only.h"
 #include "npu/launch/launch.h"
-#include "npu/planner/planner.h"
-#include "npu/planner/registration.h"
 #include "npu/rules/arguments.h"
 #include "npu/rules/verdict.h"
 
@@ -36,7 +37,7 @@ class Observer final : public c10::OperatorKernel {
     bool has_pinned = false;
     for_each_tensor(arguments, [&](const at::Tensor& tensor, size_t /*index*/) {
       on_device |= tensor.is_privateuseone();
-      has_pinned |= has_pinned_storage(tensor);
+      has_pinned |= lies_in_pinned_memory(tensor);
     });
     if (on_device && rules_ && !CardKernelScope::is_entered() && !computing_shapes())
       Verdict(*rules_, schema, arguments).deliver(schema, arguments);
@@ -47,7 +48,7 @@ class Observer final : public c10::OperatorKernel {
     const char* site = current_source_line().text;
     for_each_tensor(arguments, [&](const at::Tensor& tensor, size_t index) {
       const c10::AliasInfo* alias = schema.arguments()[index].alias_info();
-      if (has_pinned_storage(tensor))
+      if (lies_in_pinned_memory(tensor))
         sanitizer->host_uses(name_, site, Access::of(tensor, alias && alias->isWrite()).as_use());
     });
   }

@@ -17,6 +17,9 @@ struct DeviceText {
 // `source` says in errors where the text came from.
 DeviceText parse_device_text(std::string_view text, std::string_view source = "parse_device");
 
+// Throws unless there is such a device.
+void check_index(c10::DeviceType type, int index);
+
 // Like anypu::device, and starts it.
 c10::Device started_device(OptionalDevice which);
 

@@ -7,7 +7,6 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/StringUtil.h>
 
-#include "anypu/dist.h"
 #include "anypu/memory.h"
 #include "portable/device/detection.h"
 #include "portable/device/device_module.h"
@@ -63,14 +62,14 @@ c10::DeviceType forced_type(std::string_view text) {
   return *parsed.type;
 }
 
+}  // namespace
+
 void check_index(c10::DeviceType type, int index) {
   const int count = count_of(type);
   TORCH_CHECK(count > 0, "there is no ", type_name(type), " device. `anypu doctor` says why.");
   TORCH_CHECK_VALUE(index < count, "there is no ", type_name(type), ":", index, "; the last device is ",
                     type_name(type), ":", count - 1);
 }
-
-}  // namespace
 
 DeviceText parse_device_text(std::string_view text, std::string_view source) {
   const std::string spelling = normalized(text);
@@ -156,23 +155,6 @@ DeviceProperties device_properties(OptionalDevice which) {
 
 std::optional<std::string> device_name(OptionalDevice which) {
   return portable::device_module().properties(portable::started_device(which)).name;
-}
-
-c10::Device set_device(std::optional<int> index) {
-  TORCH_CHECK_VALUE(index.value_or(0) >= 0, "set_device: the index must not be negative, but is ", *index);
-  const c10::DeviceType type = device_type();
-  if (type == c10::kCPU) return c10::kCPU;
-  if (!index) {
-    const int count = portable::count_of(type);
-    index = count == 1 ? 0 : dist::local_rank();
-    TORCH_CHECK(*index < count, "set_device: local rank ", *index, " has no device, as this host has only ",
-                count, " of type ", portable::type_name(type), ". Start fewer ranks.");
-  }
-  portable::check_index(type, *index);
-  portable::device_module().start(type);
-  const c10::Device chosen(type, static_cast<c10::DeviceIndex>(*index));
-  c10::impl::getDeviceGuardImpl(type)->setDevice(chosen);
-  return chosen;
 }
 
 void synchronize(OptionalDevice which) {

@@ -101,7 +101,11 @@ constexpr std::array kVendors{
            .reduces_float64 = true,
            .quiet_count = cuda_driver::count_devices_quietly,
            .is_started = [] { return at::detail::getCUDAHooks().hasROCM() || cuda_driver::is_started(); },
-           .properties = cuda_driver::properties_of,
+           .properties =
+               [](c10::Device device) {
+                 const cuda_driver::Properties found = cuda_driver::properties_of(device);
+                 return DeviceProperties{found.name, found.total_memory, found.compute_units};
+               },
            .precision = cuda_precision,
            .set_precision = set_cuda_precision},
     Vendor{.type = "npu",

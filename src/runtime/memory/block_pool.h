@@ -1,22 +1,22 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <set>
 #include <vector>
 
 #include "runtime/memory/memory_stats.h"
+#include "runtime/streams/capture.h"
+#include "runtime/streams/task.h"
 
 namespace anypu::runtime {
 
-class Stream;
 class CachingAllocator;
 class BlockPool;
 struct Block;
 
-// Names memory that is kept apart, as a graph's is. {0, 0} is the common pool.
-using PoolId = std::pair<unsigned long long, unsigned long long>;
 PoolId new_pool_id();
 
 // Orders free blocks for a best fit within one stream.
@@ -30,6 +30,8 @@ struct Block {
   char* address = nullptr;
   size_t size = 0;
   size_t requested = 0;
+  // Changes each time that the block is handed out.
+  AllocationId allocation;
   // Only this stream may reuse the block without waiting.
   const Stream* stream = nullptr;
   CachingAllocator* owner = nullptr;

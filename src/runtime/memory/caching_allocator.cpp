@@ -64,6 +64,7 @@ Block* CachingAllocator::try_allocate(size_t bytes, const Stream& stream, PoolId
     block = source.take(size, &stream, options_.max_split_size);
   }
   block->owner = this;
+  block->allocation = {config_.device, ++allocations_made_};
   block->requested = bytes;
   block->format = -1;
   block->context = context;
@@ -99,6 +100,7 @@ void CachingAllocator::remove_free_segments(BlockPool& pool, std::vector<std::pa
     stats_.oversize_segments.add(segments_.extract(whole.address).mapped().oversize ? -1 : 0);
     stats_.segment.add(whole.small, -1);
     stats_.reserved_bytes.add(whole.small, -whole.size);
+    ++segments_returned_;
     removed.emplace_back(whole.address, whole.size);
   });
 }
@@ -112,7 +114,10 @@ void CachingAllocator::free(Block* block) {
   stats_.allocated_bytes.add(block->small, -block->size);
   block->unfinished_streams = block->other_streams.size();
   for (const Stream* stream : block->other_streams) {
-    awaited_[stream].emplace_back(stream->queue().fence(false), block);
+    // A captured stream has not done its work, and nothing later in the capture is known to follow it.
+    Capture* const capture = stream->capture();
+    awaited_[stream].emplace_back(capture != nullptr ? capture->end_fence() : stream->queue().fence(false),
+                                  block);
   }
   block->other_streams.clear();
   if (block->unfinished_streams == 0) reclaim(block);

@@ -14,6 +14,8 @@
 
 namespace anypu::runtime {
 
+class Sanitizer;
+
 // One device's memory, with the vendor's size classes. Thread-safe.
 //
 // Stream order: a freed block goes back at once to the stream that allocated it, although queued work may
@@ -45,6 +47,10 @@ class CachingAllocator {
   // Waits for the device and returns unused segments to the executor.
   void empty_cache();
   bool owns(const void* address) const;
+  // How many segments have gone back. While this stays the same, every address that was mapped still is.
+  int64_t segments_returned() const { return segments_returned_; }
+  // Those that are handed out, in ascending order.
+  std::vector<AllocationId> live_allocations() const;
 
   // While a private pool is retained, empty_cache leaves its segments alone, since a graph still points into
   // them.
@@ -97,6 +103,8 @@ class CachingAllocator {
   Executor& executor_;
   const Config config_;
   mutable std::mutex mutex_;
+  uint64_t allocations_made_ = 0;
+  std::atomic<int64_t> segments_returned_{0};
   double fraction_ = 1;
   std::pair<int64_t, int64_t> recent_peaks_;
   MemoryStats stats_;

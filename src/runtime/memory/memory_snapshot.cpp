@@ -2,6 +2,8 @@
 
 #include "runtime/memory/memory_snapshot.h"
 
+#include <algorithm>
+
 #include "runtime/memory/caching_allocator.h"
 
 namespace anypu::runtime {
@@ -18,6 +20,18 @@ void CachingAllocator::note(const char* action, const Block& block, size_t size)
   if (history_.size() == most_steps_) history_.pop_front();
   history_.push_back(
       {action, block.address, size, block.stream, block.context, std::chrono::system_clock::now()});
+}
+
+std::vector<AllocationId> CachingAllocator::live_allocations() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<AllocationId> live;
+  for (const auto& [address, segment] : segments_) {
+    for (const Block* block = segment.first; block != nullptr; block = block->next) {
+      if (!block->free) live.push_back(block->allocation);
+    }
+  }
+  std::ranges::sort(live);
+  return live;
 }
 
 MemorySnapshot CachingAllocator::snapshot() const {

@@ -51,7 +51,8 @@ void PinnedAllocator::reclaim_finished_blocks() {
   std::erase_if(unfinished_, [this](void* address) {
     PinnedBlock& block = blocks_.at(address);
     std::erase_if(block.transfers, [](const auto& transfer) { return transfer.second->reached(); });
-    if (!block.transfers.empty()) return false;
+    std::erase_if(block.keepers, [](const auto& keeper) { return keeper.expired(); });
+    if (!block.transfers.empty() || !block.keepers.empty()) return false;
     cached_[block.size].push_back(address);
     stats_.active_requests.add(-1);
     stats_.active_bytes.add(-block.size);
@@ -76,6 +77,15 @@ bool PinnedAllocator::record_transfer(const void* address, const Stream& stream)
   void* start = find_block(address);
   if (start != nullptr) blocks_.at(start).transfers[&stream] = stream.queue().fence(false);
   return start != nullptr;
+}
+
+void PinnedAllocator::keep_for(const void* address, std::weak_ptr<const void> keeper) {
+  const std::lock_guard lock(mutex_);
+  void* start = find_block(address);
+  if (start == nullptr) return;
+  auto& keepers = blocks_.at(start).keepers;
+  std::erase_if(keepers, [](const auto& earlier) { return earlier.expired(); });
+  keepers.push_back(std::move(keeper));
 }
 
 void PinnedAllocator::empty_cache() {

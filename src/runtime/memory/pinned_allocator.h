@@ -33,6 +33,8 @@ class PinnedAllocator {
   void* block_of(const void* address) const;
   // Notes that the stream's work so far uses the block around the address. False if it is not pinned.
   bool record_transfer(const void* address, const Stream& stream);
+  // Once freed, the block is neither reused nor unmapped while the keeper lives. For a graph that copies it.
+  void keep_for(const void* address, std::weak_ptr<const void> keeper);
   // Unmaps the blocks that are free and finished.
   void empty_cache();
 
@@ -45,6 +47,7 @@ class PinnedAllocator {
     size_t size;
     // The latest transfer of each stream.
     std::map<const Stream*, std::shared_ptr<Fence>> transfers;
+    std::vector<std::weak_ptr<const void>> keepers;
   };
 
   void* try_allocate(size_t size);

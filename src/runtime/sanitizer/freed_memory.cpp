@@ -5,7 +5,7 @@
 namespace anypu::runtime {
 
 void FreedMemory::merge(std::vector<Leftover>& into, const Leftover& leftover) const {
-  const Launch& launch = leftover.use.launch;
+  const LaunchStamp& launch = leftover.use.launch;
   if (ordering_.is_past(launch)) return;
   const auto same =
       std::ranges::find(into, launch.lane, [](const Leftover& kept) { return kept.use.launch.lane; });
@@ -41,7 +41,7 @@ std::vector<Leftover> FreedMemory::take(const Region& block, Pool pool) {
   return inherited;
 }
 
-void FreedMemory::forget(const Launch& launch) {
+void FreedMemory::forget(const LaunchStamp& launch) {
   for (auto& [pool, leftovers] : pools_) {
     std::erase_if(leftovers, [&](const Leftover& kept) {
       return kept.use.launch.lane == launch.lane && kept.use.launch.time == launch.time;

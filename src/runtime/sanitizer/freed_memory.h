@@ -30,7 +30,7 @@ class FreedMemory {
   // What a new block inherits.
   std::vector<Leftover> take(const Region& block, Pool pool);
   // For a race that has been reported.
-  void forget(const Launch& launch);
+  void forget(const LaunchStamp& launch);
   // For a device that has been drained.
   void clear_device(int device);
 

@@ -1,36 +1,19 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "runtime/sanitizer/region.h"
+#include "runtime/sanitizer/selection.h"
+#include "runtime/streams/order_observer.h"
 
 namespace anypu::runtime {
 
-class Stream;
-
-// For each stream, how many of its launches are known to have finished.
-class VectorClock {
- public:
-  uint64_t operator[](size_t lane) const { return lane < times_.size() ? times_[lane] : 0; }
-  uint64_t tick(size_t lane) {
-    times_.resize(std::max(times_.size(), lane + 1));
-    return ++times_[lane];
-  }
-  void join(const VectorClock& other) {
-    times_.resize(std::max(times_.size(), other.times_.size()));
-    for (size_t lane = 0; lane < other.times_.size(); ++lane)
-      times_[lane] = std::max(times_[lane], other[lane]);
-  }
-
- private:
-  std::vector<uint64_t> times_;
-};
-
 // One launch, as a report describes it. Its texts are never freed.
-struct Launch {
+struct LaunchStamp {
   const char* operation;
   const char* site;
   // Null for the host.
@@ -43,10 +26,15 @@ struct Launch {
 struct Use {
   Region region;
   bool writes;
+  // Null if all of the region is used.
+  std::shared_ptr<Selection> selection;
+
+  // Whether they share a byte. Empty while that depends on a selection that is not known.
+  std::optional<bool> meets(const Use& other) const;
 };
 
 struct PastUse : Use {
-  Launch launch;
+  LaunchStamp launch;
 };
 
 // The order that the program has asked for. All host threads count as one. Not thread-safe.
@@ -62,8 +50,8 @@ class Ordering {
   }
 
   // The host has waited for it, so it precedes everything that is launched from now on.
-  bool is_past(const Launch& earlier) const { return host_[earlier.lane] >= earlier.time; }
-  bool precedes(const Launch& earlier, const Launch& later) const {
+  bool is_past(const LaunchStamp& earlier) const { return host_[earlier.lane] >= earlier.time; }
+  bool precedes(const LaunchStamp& earlier, const LaunchStamp& later) const {
     return is_past(earlier) || (later.stream != nullptr && clocks_[later.lane][earlier.lane] >= earlier.time);
   }
 

@@ -17,7 +17,7 @@ std::string describe_use(const PastUse& use) {
          name_stream(use.launch.stream) + ", at " + use.launch.site;
 }
 
-std::string headline(Race::Kind kind, const Launch& later) {
+std::string headline(Race::Kind kind, const LaunchStamp& later) {
   switch (kind) {
     case Race::Kind::kFreedInUse:
       return "memory was freed, and may now be reused, while another stream may still use it";
@@ -33,7 +33,7 @@ std::string headline(Race::Kind kind, const Launch& later) {
              : "two streams use the same memory, and nothing orders them";
 }
 
-std::string suggest_fix(Race::Kind kind, const Launch& earlier, const Launch& later) {
+std::string suggest_fix(Race::Kind kind, const LaunchStamp& earlier, const LaunchStamp& later) {
   const std::string first = "<" + name_stream(earlier.stream) + ">";
   if (later.stream == nullptr) {
     return "record an event after the copy and call event.synchronize() first, or " + first +

@@ -1,5 +1,7 @@
 #include "runtime/sanitizer/sanitizer.h"
 
+#include <utility>
+
 #include "runtime/streams/stream.h"
 
 namespace anypu::runtime {
@@ -9,9 +11,13 @@ void Sanitizer::locked(const std::function<void()>& body) {
     const std::lock_guard lock(mutex_);
     body();
   } catch (const Race& race) {
-    listener_(race);
-    throw;
+    report(race);
   }
+}
+
+void Sanitizer::report(const Race& race) const {
+  listener_(race);
+  throw race;
 }
 
 VectorClock Sanitizer::mark(const Stream& stream) {
@@ -47,7 +53,7 @@ void Sanitizer::freed(const void* block, std::span<const Stream* const> recorded
   if (allocation.pinned()) return transfers_.forget(allocation.block);
 
   const Stream& home = *allocation.pool.first;
-  const Launch next_at_home{"", "", &home, ordering_.lane_of(home)};
+  const LaunchStamp next_at_home{"", "", &home, ordering_.lane_of(home)};
   std::vector<Leftover> leftovers = std::move(allocation.inherited);
   for (PastUse& use : allocation.uses) {
     if (std::ranges::count(recorded_streams, use.launch.stream) > 0) continue;
@@ -63,6 +69,17 @@ void Sanitizer::cache_emptied(int device) {
   freed_.clear_device(device);
 }
 
+void Sanitizer::keep_contents(const void* block) {
+  const std::lock_guard lock(mutex_);
+  if (Allocation* allocation = find(Region(block, 1))) allocation->blank = false;
+}
+
+const char* Sanitizer::allocation_site(const Region& region) {
+  const std::lock_guard lock(mutex_);
+  const Allocation* allocation = find(region);
+  return allocation != nullptr ? allocation->site : "an unknown line";
+}
+
 Sanitizer::Allocation* Sanitizer::find(const Region& region) {
   const auto after = allocations_.upper_bound(region.begin());
   if (region.empty() || after == allocations_.begin()) return nullptr;
@@ -70,7 +87,8 @@ Sanitizer::Allocation* Sanitizer::find(const Region& region) {
   return region.begin() < allocation.block.end() ? &allocation : nullptr;
 }
 
-void Sanitizer::check(Allocation& allocation, const PastUse& use) {
+void Sanitizer::check(Allocation& allocation, const PastUse& use,
+                      std::vector<std::shared_ptr<Selection>>& wanted) {
   for (const Leftover& leftover : allocation.inherited) {
     if (ordering_.precedes(leftover.use.launch, use.launch)) continue;
     const Leftover reported = leftover;
@@ -80,8 +98,12 @@ void Sanitizer::check(Allocation& allocation, const PastUse& use) {
   }
   for (auto earlier = allocation.uses.rbegin(); earlier != allocation.uses.rend(); ++earlier) {
     if (!(earlier->writes || use.writes) || ordering_.precedes(earlier->launch, use.launch)) continue;
-    if (earlier->region.overlaps(use.region))
-      throw Race(Race::Kind::kUnordered, *earlier, use, allocation.site);
+    const std::optional<bool> meets = earlier->meets(use);
+    if (meets == true) throw Race(Race::Kind::kUnordered, *earlier, use, allocation.site);
+    if (meets) continue;
+    for (const auto& selection : {earlier->selection, use.selection}) {
+      if (selection && !selection->was_sought()) wanted.push_back(selection);
+    }
   }
 }
 
@@ -103,25 +125,32 @@ void Sanitizer::remember(Allocation& allocation, const PastUse& use, Preparation
   std::erase_if(uses, [&](const PastUse& earlier) {
     return ordering_.is_past(earlier.launch) ||
            ((use.writes || !earlier.writes) && ordering_.precedes(earlier.launch, use.launch) &&
-            use.region.covers(earlier.region));
+            !use.selection && use.region.covers(earlier.region));
   });
   if (uses.size() >= kUsesPerAllocation) uses.erase(uses.begin(), uses.begin() + kUsesPerAllocation / 4);
   uses.push_back(use);
 }
 
-void Sanitizer::launching(Launch launch, std::span<const Use> uses) {
+void Sanitizer::launching(LaunchStamp launch, std::span<const Use> uses) {
   const Stream& stream = *launch.stream;
   Preparation preparation;
-  locked([&] {
-    launch.lane = ordering_.lane_of(stream);
-    for (const Use& use : uses) {
-      if (Allocation* allocation = find(use.region)) check(*allocation, {use, launch});
+  std::vector<std::shared_ptr<Selection>> wanted;
+  do {
+    for (const auto& selection : std::exchange(wanted, {})) {
+      if (!selection->was_sought()) selection->find();
     }
-    launch.time = ordering_.clock_of(stream).tick(launch.lane);
-    for (const Use& use : uses) {
-      if (Allocation* allocation = find(use.region)) remember(*allocation, {use, launch}, preparation);
-    }
-  });
+    locked([&] {
+      launch.lane = ordering_.lane_of(stream);
+      for (const Use& use : uses) {
+        if (Allocation* allocation = find(use.region)) check(*allocation, {use, launch}, wanted);
+      }
+      if (!wanted.empty()) return;
+      launch.time = ordering_.clock_of(stream).tick(launch.lane);
+      for (const Use& use : uses) {
+        if (Allocation* allocation = find(use.region)) remember(*allocation, {use, launch}, preparation);
+      }
+    });
+  } while (!wanted.empty());
   prepare(stream, std::move(preparation));
 }
 
@@ -143,7 +172,10 @@ void Sanitizer::prepare(const Stream& stream, Preparation preparation) {
 
 void Sanitizer::host_uses(const char* operation, const char* site, const Use& use) {
   locked([&] {
-    if (Allocation* allocation = find(use.region)) check(*allocation, {use, {operation, site, nullptr}});
+    // Transfers, which are all that can race with the host, select nothing.
+    std::vector<std::shared_ptr<Selection>> none;
+    if (Allocation* allocation = find(use.region))
+      check(*allocation, {use, {operation, site, nullptr}}, none);
   });
 }
 
@@ -152,7 +184,7 @@ void Sanitizer::hold_back_download(const Stream& stream, const Region& region,
   {
     const std::lock_guard lock(mutex_);
     const size_t lane = ordering_.lane_of(stream);
-    const Launch launch{"", "", &stream, lane, ordering_.clock_of(stream)[lane]};
+    const LaunchStamp launch{"", "", &stream, lane, ordering_.clock_of(stream)[lane]};
     transfers_.hold_back({{{region, true}, launch}, std::move(staged)});
     const Allocation* allocation = find(region);
     if (allocation != nullptr && allocation->was_quiet) return poison(region);

@@ -12,7 +12,7 @@ namespace anypu::runtime {
 
 // Finds races from the order that the program asked for, never from timing. Thread-safe.
 // Whatever finds one tells the listener and throws Race, without recording the offending use.
-class Sanitizer {
+class Sanitizer final : public OrderObserver {
  public:
   // An allocation forgets its oldest unfinished uses past this many, which can hide a race but never invents
   // one.
@@ -20,18 +20,22 @@ class Sanitizer {
 
   explicit Sanitizer(std::function<void(const Race&)> listener) : listener_(std::move(listener)) {}
 
-  // What a stream's work so far includes, and the two ways to come after that.
-  VectorClock mark(const Stream& stream);
-  void stream_waits(const Stream& stream, const VectorClock& mark);
-  void host_waited(const VectorClock& mark);
+  VectorClock mark(const Stream& stream) override;
+  void stream_waits(const Stream& stream, const VectorClock& mark) override;
+  void host_waited(const VectorClock& mark) override;
 
   // Pinned memory has no stream in its pool. `blank` memory is poisoned before its first use.
   void allocated(const Region& block, Pool pool, const char* site, bool blank);
   void freed(const void* block, std::span<const Stream* const> recorded_streams);
   void cache_emptied(int device);
+  // For memory that something other than a launch may fill, which poison would then overwrite.
+  void keep_contents(const void* block);
+  const char* allocation_site(const Region& region);
+  // Tells the listener, and throws it.
+  [[noreturn]] void report(const Race& race) const;
 
   // Call before the work is submitted. It may itself submit work to the stream.
-  void launching(Launch launch, std::span<const Use> uses);
+  void launching(LaunchStamp launch, std::span<const Use> uses);
   void host_uses(const char* operation, const char* site, const Use& use);
   // The download just launched went to `staged`. Its region holds poison until the host has waited for it.
   void hold_back_download(const Stream& stream, const Region& region, std::shared_ptr<char[]> staged);
@@ -58,7 +62,8 @@ class Sanitizer {
   };
 
   Allocation* find(const Region& region);
-  void check(Allocation& allocation, const PastUse& use);
+  // Adds the selections that it would have to know to `wanted`.
+  void check(Allocation& allocation, const PastUse& use, std::vector<std::shared_ptr<Selection>>& wanted);
   void remember(Allocation& allocation, const PastUse& use, Preparation& preparation);
   void prepare(const Stream& stream, Preparation preparation);
   // Runs it under the mutex, and passes a Race to the listener on its way out.

@@ -21,6 +21,7 @@ struct Settings {
   int devices = 1;
   const chip::Chip* chip = &chip::chips().front();
   std::optional<uint64_t> memory;
+  // Read only to choose the executor. Other code asks that what it can do.
   bool on_gpu = false;
   // ASCEND_LAUNCH_BLOCKING=1 or TASK_QUEUE_ENABLE=0: operators finish before their call returns.
   bool blocking = false;

@@ -4,6 +4,31 @@
 #include "runtime/streams/stream.h"
 
 namespace anypu::runtime {
+namespace {
+
+std::atomic<uint64_t> captures_begun{0};
+
+struct CaptureEnd final : Fence {
+  bool reached() const override { return !*active; }
+  void wait() const override {
+    if (!reached()) refuse_during_capture("Waiting");
+  }
+  void raise_failure() const override {}
+  double milliseconds_since(const Fence& /*start*/) const override { refuse_during_capture("Timing"); }
+
+  std::shared_ptr<const std::atomic<bool>> active;
+};
+
+}  // namespace
+
+Capture::Capture(PoolId pool, std::shared_ptr<OrderObserver> observer)
+    : id_(++captures_begun), pool_(pool), observer_(std::move(observer)) {}
+
+std::shared_ptr<Fence> Capture::end_fence() {
+  auto fence = std::make_shared<CaptureEnd>();
+  fence->active = active_;
+  return fence;
+}
 
 void Capture::join(const Stream& stream) {
   const std::lock_guard lock(mutex_);
@@ -15,7 +40,7 @@ void Capture::join(const Stream& stream) {
 
 void Capture::end() {
   const std::lock_guard lock(mutex_);
-  active_ = false;
+  *active_ = false;
   for (const Stream* stream : streams_) stream->capture_ = nullptr;
   streams_.clear();
 }

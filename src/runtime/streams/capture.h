@@ -3,29 +3,42 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
-#include "runtime/memory/block_pool.h"
+#include "runtime/streams/executor.h"
+#include "runtime/streams/order_observer.h"
 
 namespace anypu::runtime {
+
+// Names memory that is kept apart, as a graph's is. {0, 0} is the common pool.
+using PoolId = std::pair<unsigned long long, unsigned long long>;
 
 // A graph's recording. It begins on one stream, and spreads to every stream that waits for an event of it.
 // Launches on those streams go to the recording and run nothing. Thread-safe.
 class Capture : public std::enable_shared_from_this<Capture> {
  public:
-  explicit Capture(PoolId pool) : pool_(pool) {}
+  // The observer, which may be null, takes the place of the streams' own.
+  Capture(PoolId pool, std::shared_ptr<OrderObserver> observer);
   virtual ~Capture() { end(); }
 
   // Throws if the stream is in another capture.
   void join(const Stream& stream);
   void end();
-  bool active() const { return active_; }
+  bool active() const { return *active_; }
+  // Reached when the capture has ended.
+  std::shared_ptr<Fence> end_fence();
+  // From 1, and never used again.
+  uint64_t id() const { return id_; }
   // Where allocations on the captured streams come from.
   PoolId pool() const { return pool_; }
+  const std::shared_ptr<OrderObserver>& observer() const { return observer_; }
 
  private:
+  const uint64_t id_;
   const PoolId pool_;
-  std::atomic<bool> active_{true};
+  const std::shared_ptr<OrderObserver> observer_;
+  const std::shared_ptr<std::atomic<bool>> active_ = std::make_shared<std::atomic<bool>>(true);
   std::mutex mutex_;
   std::vector<const Stream*> streams_;
 };

@@ -4,8 +4,8 @@
 #include <pthread.h>
 #include <sys/resource.h>
 #include <unistd.h>
+#include <utility>
 
-#include "base/error.h"
 #include "base/interrupt.h"
 #include "base/system.h"
 
@@ -60,12 +60,7 @@ class HostQueue::TicketFence final : public Fence {
         .count();
   }
   void raise_failure() const override {
-    const auto failure = queue.failure_up_to(ticket);
-    if (!failure || failure->raised.exchange(true)) return;
-    throw std::runtime_error(failure->message +
-                             "\nThe error arose after the call had returned. Set ASCEND_LAUNCH_BLOCKING=1 to "
-                             "raise it at the call." +
-                             error_line(ErrorModule::kPta, ErrorCode::kAcl));
+    if (const auto failure = queue.failure_up_to(ticket)) failure->raise_once();
   }
 
   HostQueue& queue;
@@ -170,13 +165,9 @@ void HostQueue::work() {
 }
 
 void HostQueue::run(Task& task) {
-  try {
-    run_here(task);
-  } catch (const std::exception& error) {
-    auto failure = std::make_shared<Failure>();
-    failure->message = std::string(task.name) + " failed on the device: " + error.what();
-    keep_failure(std::move(failure));
-  }
+  const auto pending =
+      may_have_failure_.load(std::memory_order_relaxed) ? failure_up_to(UINT64_MAX) : nullptr;
+  if (auto failure = attempt(task, pending, runner_)) keep_failure(std::move(failure));
 }
 
 void HostQueue::complete_one() {
@@ -204,12 +195,14 @@ void HostQueue::keep_failure(std::shared_ptr<Failure> failure) {
   const std::lock_guard lock(mutex_);
   if (failure_ && !failure_->raised) return;
   failure_ = std::move(failure);
+  may_have_failure_ = true;
   failure_ticket_ = completed_.load() + 1;
 }
 
-std::shared_ptr<HostQueue::Failure> HostQueue::failure_up_to(uint64_t ticket) {
+std::shared_ptr<Failure> HostQueue::failure_up_to(uint64_t ticket) {
   const std::lock_guard lock(mutex_);
-  return failure_ && !failure_->raised && failure_ticket_ <= ticket ? failure_ : nullptr;
+  may_have_failure_ = failure_ && !failure_->raised;
+  return may_have_failure_ && failure_ticket_ <= ticket ? failure_ : nullptr;
 }
 
 }  // namespace anypu::runtime

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "runtime/streams/executor.h"
+#include "runtime/streams/spoiled_memory.h"
 
 namespace anypu::runtime {
 
@@ -21,7 +22,7 @@ class HostQueue final : public Queue {
   static constexpr uint64_t kCapacity = 4096;
 
   // Tasks run through `runner`, if there is one.
-  explicit HostQueue(int priority, std::function<void(Task&)> runner = nullptr)
+  explicit HostQueue(int priority, TaskRunner runner = nullptr)
       : priority_(priority), runner_(std::move(runner)) {}
   // Runs what is pending first.
   ~HostQueue() override;
@@ -39,11 +40,6 @@ class HostQueue final : public Queue {
 
  private:
   class TicketFence;
-  // Shared by the queues that inherit it, so that it is raised once.
-  struct Failure {
-    std::string message;
-    std::atomic<bool> raised{false};
-  };
 
   void work();
   void run(Task& task);
@@ -57,7 +53,7 @@ class HostQueue final : public Queue {
   static constexpr uint64_t kNobodyWaits = UINT64_MAX;
 
   const int priority_;
-  const std::function<void(Task&)> runner_;
+  const TaskRunner runner_;
   std::mutex mutex_;
   std::condition_variable has_work_;
   std::condition_variable progressed_;
@@ -68,6 +64,8 @@ class HostQueue final : public Queue {
   bool stopping_ = false;
   std::shared_ptr<Failure> failure_;
   uint64_t failure_ticket_ = 0;
+  // False only if there is no failure to raise. It saves each task the mutex.
+  std::atomic<bool> may_have_failure_{false};
 
   // On lines of their own, since the two sides write one each and spin on the other.
   alignas(64) std::atomic<uint64_t> submitted_{0};

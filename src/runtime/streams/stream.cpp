@@ -1,7 +1,6 @@
 #include "runtime/streams/stream.h"
 
 #include "base/error.h"
-#include "runtime/sanitizer/sanitizer.h"
 #include "runtime/streams/capture.h"
 
 namespace anypu::runtime {
@@ -18,6 +17,10 @@ void Stream::synchronize() const {
   event.synchronize();
 }
 
+void Stream::drain() const {
+  if (!queue_->idle()) queue_->fence(false)->wait();
+}
+
 void Stream::wait_stream(const Stream& other) const {
   Event event;
   event.record(other);
@@ -25,10 +28,15 @@ void Stream::wait_stream(const Stream& other) const {
 }
 
 void Event::record(const Stream& stream) {
-  Record record{.sanitizer = stream.sanitizer()};
-  if (record.sanitizer != nullptr)
-    record.mark = std::make_shared<VectorClock>(record.sanitizer->mark(stream));
-  if (Capture* capture = stream.capture()) record.capture = capture->weak_from_this();
+  Record record;
+  Capture* const capture = stream.capture();
+  if (capture != nullptr) {
+    record.capture = capture->weak_from_this();
+  } else {
+    record.observer = stream.observer();
+  }
+  if (OrderObserver* observer = capture != nullptr ? capture->observer().get() : record.observer)
+    record.mark = std::make_shared<VectorClock>(observer->mark(stream));
   record.fence = stream.queue().fence(timed_);
   const std::lock_guard lock(mutex_);
   record_ = std::move(record);
@@ -46,9 +54,13 @@ Event::Record Event::latest() const {
 
 void Event::block(const Stream& stream) const {
   Record record = latest();
-  if (const auto capture = record.active_capture()) return capture->join(stream);
+  if (const auto capture = record.active_capture()) {
+    capture->join(stream);
+    if (record.mark) capture->observer()->stream_waits(stream, *record.mark);
+    return;
+  }
   if (record.fence) stream.queue().wait_for(std::move(record.fence));
-  if (record.mark) record.sanitizer->stream_waits(stream, *record.mark);
+  if (record.observer != nullptr) record.observer->stream_waits(stream, *record.mark);
 }
 
 bool Event::query() const {
@@ -57,7 +69,7 @@ bool Event::query() const {
   if (record.active_capture()) refuse_during_capture("Querying");
   record.fence->poll();
   if (!record.fence->reached()) return false;
-  if (record.mark) record.sanitizer->host_waited(*record.mark);
+  if (record.observer != nullptr) record.observer->host_waited(*record.mark);
   return true;
 }
 
@@ -66,7 +78,7 @@ void Event::synchronize() const {
   if (!record.fence) return;
   if (record.active_capture()) refuse_during_capture("Synchronizing with the host");
   record.fence->wait();
-  if (record.mark) record.sanitizer->host_waited(*record.mark);
+  if (record.observer != nullptr) record.observer->host_waited(*record.mark);
   record.fence->raise_failure();
 }
 

@@ -5,18 +5,17 @@
 #include <mutex>
 
 #include "runtime/streams/executor.h"
+#include "runtime/streams/order_observer.h"
 
 namespace anypu::runtime {
 
 class Capture;
-class Sanitizer;
-class VectorClock;
 
 // An ordered queue of one device. Streams live as long as the runtime. Thread-safe.
 class Stream {
  public:
-  Stream(int device, int id, int priority, std::unique_ptr<Queue> queue, Sanitizer* sanitizer)
-      : device_(device), id_(id), priority_(priority), queue_(std::move(queue)), sanitizer_(sanitizer) {}
+  Stream(int device, int id, int priority, std::unique_ptr<Queue> queue, OrderObserver* observer)
+      : device_(device), id_(id), priority_(priority), queue_(std::move(queue)), observer_(observer) {}
 
   int device() const { return device_; }
   // 0 is the device's default stream.
@@ -26,7 +25,7 @@ class Stream {
   Queue& queue() const { return *queue_; }
 
   // Null unless races are looked for.
-  Sanitizer* sanitizer() const { return sanitizer_; }
+  OrderObserver* observer() const { return observer_; }
 
   // Null unless a graph is recording this stream.
   Capture* capture() const { return capture_.load(std::memory_order_acquire); }
@@ -34,6 +33,9 @@ class Stream {
   bool query() const;
   // Waits for the work so far, and throws its first failure.
   void synchronize() const;
+  // Waits for the work so far, for anypu's own sake: it raises no failure, and orders nothing for the
+  // sanitizer.
+  void drain() const;
   // Later work on this stream starts after the other's work so far.
   void wait_stream(const Stream& other) const;
 
@@ -42,7 +44,7 @@ class Stream {
   const int id_;
   const int priority_;
   const std::unique_ptr<Queue> queue_;
-  Sanitizer* const sanitizer_;
+  OrderObserver* const observer_;
   friend class Capture;
   mutable std::atomic<Capture*> capture_{nullptr};
 };
@@ -64,7 +66,8 @@ class Event {
  private:
   struct Record {
     std::shared_ptr<Fence> fence;
-    Sanitizer* sanitizer = nullptr;
+    // The stream's. The mark of a captured stream is for the capture's observer instead.
+    OrderObserver* observer = nullptr;
     std::shared_ptr<const VectorClock> mark;
     std::weak_ptr<Capture> capture;
 

@@ -2,16 +2,13 @@
 
 #include <chrono>
 #include <cstdint>
-#include <memory>
 #include <mutex>
 #include <vector>
-
-#include "runtime/streams/task.h"
 
 namespace anypu::runtime {
 
 // When each task really ran, for a profiler. Thread-safe.
-class Timeline : public std::enable_shared_from_this<Timeline> {
+class Timeline {
  public:
   struct Span {
     const char* name;
@@ -24,8 +21,6 @@ class Timeline : public std::enable_shared_from_this<Timeline> {
     std::chrono::system_clock::time_point end;
   };
 
-  // A task that runs the given one and adds its span.
-  std::unique_ptr<Task> timed(std::unique_ptr<Task> task, Span span);
   void add(const Span& span);
   std::vector<Span> take();
 

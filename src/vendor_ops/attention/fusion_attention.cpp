@@ -21,7 +21,7 @@ Values prepare_forward(const Call& call) {
   int64_t seed = call.integer("seed");
   int64_t offset = call.integer("offset");
   if (call.real("keep_prob") < 1 && scores > 0) {
-    const RandomDraw draw = draw_from(std::nullopt, query.device().index());
+    const RandomDraw draw = draw_from(default_generator(query.device().index()), nullptr);
     seed = static_cast<int64_t>(draw.seed);
     offset = static_cast<int64_t>(draw.offset);
   }

@@ -4,19 +4,16 @@
 
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
-#include "enable/enable.h"
 #include "npu/kernels/alias.h"
+#include "npu/kernels/library.h"
 #include "npu/launch/launch.h"
-#include "npu/planner/registration.h"
 #include "vendor_ops/framework/autograd.h"
+#include "vendor_ops/framework/registration.h"
 
 namespace anypu::vendor_ops {
 namespace {
 
 using torch::jit::Stack;
-
-// Handing less than this to the stream's thread costs more than doing it.
-constexpr int64_t kTinyElements = 8192;
 
 std::vector<Operator>& definitions() {
   static auto& all = *new std::vector<Operator>();
@@ -87,18 +84,15 @@ void run_on_device(const Operator& definition, const c10::OperatorHandle& op, St
     if (op.schema().is_mutable()) output.unsafeGetTensorImpl()->bump_version();
   }
 
-  const auto work = [compute = definition.compute,
+  FunctionWork work([compute = definition.compute,
                      aliased = Call{call.schema, aliases_of(call.arguments), aliases_of(call.results)}] {
     const KernelScope scope;
     compute(aliased);
-  };
-  const runtime::Stream& stream = runtime::current_stream(device.index());
-  if (runtime::Runtime::operators_block()) {
-    launch_and_wait(stream, name, accesses, work);
-  } else {
-    launch_task(stream, name, accesses, runtime::make_task([work] { run_as_task(work); }),
-                elements <= kTinyElements ? WorkSize::kTiny : WorkSize::kAny);
-  }
+  });
+  launch(runtime::current_stream(device.index()), {.name = name,
+                                                   .accesses = accesses,
+                                                   .work = std::move(work),
+                                                   .tiny = is_tiny(std::ssize(accesses), elements)});
   std::ranges::move(call.results, std::back_inserter(stack));
 }
 
@@ -121,7 +115,10 @@ class BoundKernel final : public c10::OperatorKernel {
 };
 
 // None has a CPU kernel, as with the vendor. None is on an autocast list either.
-const OnEnable kRegisterFusedOperators([] {
+
+}  // namespace
+
+void register_operators() {
   // A fragment, so that other libraries can add to the namespace.
   auto& schemas = *new torch::Library(torch::Library::FRAGMENT, "npu", std::nullopt, __FILE__, __LINE__);
   torch::Library& composed = kernel_library("npu", c10::DispatchKey::CompositeImplicitAutograd);
@@ -144,9 +141,7 @@ const OnEnable kRegisterFusedOperators([] {
                                     ? BoundKernel::make(run_with_gradient, definition)
                                     : torch::autograd::autogradNotImplementedFallback());
   }
-});
-
-}  // namespace
+}
 
 Define::Define(Operator op) { definitions().push_back(std::move(op)); }
 

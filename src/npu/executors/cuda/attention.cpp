@@ -14,10 +14,10 @@
 #include <ATen/ops/stack.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "enable/enable.h"
 #include "npu/handles.h"
 #include "npu/kernels/alias.h"
-#include "npu/planner/registration.h"
+#include "npu/kernels/executor.h"
+#include "npu/kernels/library.h"
 
 namespace anypu::npu::gpu {
 namespace {
@@ -101,8 +101,9 @@ void describe_gradients(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   stack->emplace_back(Tensor());
 }
 
-const OnEnable kRegisterGpuAttention([] {
-  if (!on_gpu()) return;
+}  // namespace
+
+void register_attention() {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_for_npu);
   kernel_library()
       .impl("_fused_sdp_choice", TORCH_FN(choose_for_npu))
@@ -115,9 +116,7 @@ const OnEnable kRegisterGpuAttention([] {
     return;
   kernel_library("aten", c10::DispatchKey::Meta)
       .impl(kBackward, torch::CppFunction::makeFromBoxedFunction<&describe_gradients>());
-});
-
-}  // namespace
+}
 
 at::SDPBackend choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                 const std::optional<Tensor>& mask, double dropout, bool causal,

@@ -1,13 +1,36 @@
 #pragma once
 
-#include "runtime/streams/executor.h"
+#include "npu/kernels/executor.h"
 
 namespace anypu::npu::gpu {
 
-// Starts CUDA. Virtual devices are dealt out to the visible GPUs in turn.
-std::unique_ptr<runtime::Executor> make_executor();
+// Computes with PyTorch's CUDA kernels. Virtual devices are dealt out to the visible GPUs in turn.
+class CudaExecutor final : public Executor {
+ public:
+  // Throws if there is no GPU to use.
+  CudaExecutor();
 
-// Whether this thread is running a task.
-bool is_in_task();
+  void install() override;
+  std::unique_ptr<runtime::Executor> start(runtime::HostMemory& memory) override;
+
+  c10::Device kernel_device(int index) const override;
+  c10::Device running_device() const override;
+  bool has_own_kernel(const c10::OperatorHandle& op) const override;
+  at::SDPBackend choose_attention(const AttentionCall& call) const override;
+
+  void call_kernel(const OperatorInfo& info, const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                   RandomDraw numbers) const override;
+  void copy(const at::Tensor& to, const at::Tensor& from) const override;
+  void finish_issued_work() const override;
+
+  // Issuing takes no cores from the caller.
+  void prepare_to_queue() const override {}
+  void use_hf32(bool in_products, bool in_convolutions) const override;
+  at::HostAllocator* host_allocator() const override { return host_allocator_; }
+  bool kernel_is_pinning() const override;
+
+ private:
+  at::HostAllocator* host_allocator_ = nullptr;
+};
 
 }  // namespace anypu::npu::gpu

@@ -15,8 +15,7 @@ const c10::impl::DeviceGuardImplInterface& gpu_guard() { return *c10::impl::getD
 
 }  // namespace
 
-c10::Device kernel_device(int index) {
-  if (!on_gpu()) return c10::kCPU;
+c10::Device gpu::gpu_for(int index) {
   static const c10::DeviceIndex count = gpu_guard().deviceCount();
   TORCH_CHECK(count > 0, "--on cuda: the driver lists a GPU, but PyTorch cannot use it",
               pta_error(ErrorCode::kUnavailable));
@@ -39,15 +38,5 @@ void gpu::check_available() {
 c10::Device gpu::current_device() { return gpu_guard().getDevice(); }
 
 void gpu::finish_work_on(c10::Device device) { gpu_guard().getStream(device).synchronize(); }
-
-std::unique_ptr<runtime::Task> gpu::awaited(std::unique_ptr<runtime::Task> task) {
-  const bool may_block = task->may_block;
-  auto wrapper = runtime::make_task([task = std::move(task)] {
-    task->run();
-    finish_work_on(current_device());
-  });
-  wrapper->may_block = may_block;
-  return wrapper;
-}
 
 }  // namespace anypu::npu

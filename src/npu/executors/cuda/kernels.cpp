@@ -10,11 +10,11 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "enable/enable.h"
 #include "npu/executors/cuda/gpus.h"
 #include "npu/handles.h"
+#include "npu/kernels/executor.h"
 #include "npu/kernels/lending.h"
-#include "npu/planner/registration.h"
+#include "npu/kernels/library.h"
 
 namespace anypu::npu::gpu {
 namespace {
@@ -56,14 +56,6 @@ Tensor lent_empty_strided(c10::DispatchKeySet keys, c10::SymIntArrayRef size, c1
                                            &lending_allocator(), c10::DispatchKeySet(kGpuKey),
                                            c10::dtype_or_default(dtype));
 }
-
-const OnEnable kRegisterLentTensors([] {
-  if (!on_gpu()) return;
-  kernel_library("_", kLendingKey).fallback(torch::CppFunction::makeFallthrough());
-  kernel_library("aten", kLendingKey)
-      .impl("empty.memory_format", TORCH_FN(lent_empty))
-      .impl("empty_strided", TORCH_FN(lent_empty_strided));
-});
 
 void replace_tensors(c10::IValue& value, c10::function_ref<Tensor(const Tensor&)> replacement) {
   if (value.isTensor() && value.toTensor().defined()) value = replacement(value.toTensor());
@@ -145,6 +137,13 @@ Tensor moved_to_gpu(const Tensor& result) {
 }
 
 }  // namespace
+
+void register_lent_tensors() {
+  kernel_library("_", kLendingKey).fallback(torch::CppFunction::makeFallthrough());
+  kernel_library("aten", kLendingKey)
+      .impl("empty.memory_format", TORCH_FN(lent_empty))
+      .impl("empty_strided", TORCH_FN(lent_empty_strided));
+}
 
 void call_kernel(const OperatorInfo& info, Stack& stack, RandomDraw draw) {
   const c10::impl::IncludeDispatchKeyGuard lending(kLendingKey);

@@ -10,4 +10,6 @@ namespace anypu::npu::gpu {
 // KernelScope.
 void call_kernel(const OperatorInfo& info, torch::jit::Stack& stack, RandomDraw draw);
 
+void register_lent_tensors();
+
 }  // namespace anypu::npu::gpu

@@ -1,5 +1,7 @@
 // scaled_dot_product_attention reaches an out-of-tree device only through the "overrideable" operators.
 
+#include "npu/executors/host/attention.h"
+
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
@@ -8,9 +10,8 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "enable/enable.h"
 #include "npu/handles.h"
-#include "npu/planner/registration.h"
+#include "npu/kernels/library.h"
 
 namespace anypu::npu {
 namespace {
@@ -27,7 +28,10 @@ int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& v
   // A compiler trusts the Meta kernel's strides, and only the CPU operator's are those of its kernel.
   const bool traced =
       c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE).has_value();
-  return fused && !traced ? static_cast<int64_t>(at::SDPBackend::overrideable) : choice;
+  // Only that operator can be batched, too.
+  const bool transformed =
+      c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+  return fused && !traced && !transformed ? static_cast<int64_t>(at::SDPBackend::overrideable) : choice;
 }
 
 auto fused_attention(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -54,14 +58,14 @@ auto fused_attention_backward(const Tensor& grad, const Tensor& query, const Ten
                         std::tuple(Tensor()));
 }
 
-const OnEnable kRegisterAttention([] {
-  if (on_gpu()) return;
+}  // namespace
+
+void register_host_attention() {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_attention);
   kernel_library()
       .impl("_fused_sdp_choice", TORCH_FN(choose_attention))
       .impl("_scaled_dot_product_fused_attention_overrideable", TORCH_FN(fused_attention))
       .impl("_scaled_dot_product_fused_attention_overrideable_backward", TORCH_FN(fused_attention_backward));
-});
+}
 
-}  // namespace
 }  // namespace anypu::npu

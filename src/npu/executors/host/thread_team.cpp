@@ -5,7 +5,6 @@
 
 #include <ATen/Parallel.h>
 
-#include "enable/enable.h"
 #include "runtime/streams/host_queue.h"
 
 namespace anypu::npu {
@@ -19,7 +18,9 @@ void release_team() {
   if (pause_team != nullptr) pause_team(kSoftPause);
 }
 
-const OnEnable kFindOpenMp([] {
+}  // namespace
+
+void find_openmp() {
   Dl_info found{};
   dladdr(reinterpret_cast<void*>(&at::get_num_threads), &found);
   void* torch = dlopen(found.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
@@ -27,9 +28,7 @@ const OnEnable kFindOpenMp([] {
     return;
   pause_team = reinterpret_cast<decltype(pause_team)>(dlsym(torch, "omp_pause_resource_all"));
   runtime::call_on_resting_workers(release_team);
-});
-
-}  // namespace
+}
 
 void leave_cores_to_streams() {
   using Clock = std::chrono::steady_clock;

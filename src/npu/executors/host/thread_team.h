@@ -5,6 +5,9 @@
 // threads that are not computing give theirs up. The next parallel kernel on such a thread starts a new one.
 namespace anypu::npu {
 
+// Once, before any stream has a thread.
+void find_openmp();
+
 // For a thread that is handing work to a stream. It takes a small share of the time however often it is
 // called.
 void leave_cores_to_streams();

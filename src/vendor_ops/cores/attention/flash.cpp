@@ -4,7 +4,7 @@
 #include <ATen/ops/_scaled_dot_product_flash_attention_backward.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 
-#include "npu/executors/cuda/attention.h"
+#include "npu/kernels/executor.h"
 #include "vendor_ops/cores/attention/problem.h"
 
 namespace anypu::vendor_ops::attention {
@@ -68,15 +68,15 @@ class FlashProblem {
   bool takes(const FlashPart& part) const {
     const Tensor query = queries(call_.tensor("query"), part);
     const int64_t width = query.size(3);
-    if (shapes_.value_width != width || width % gpu::kFlashWidthStep != 0 || width > kWidestFlashHead)
+    if (shapes_.value_width != width || width % kFlashWidthStep != 0 || width > kWidestFlashHead)
       return false;
     const auto is_dense = [this](const char* name) { return call_.tensor(name).stride(-1) == 1; };
     if (query.is_cpu())
       return cpu_gains_from_flash(query) && is_dense("query") && is_dense("key") && is_dense("value");
     // A GPU that prefers cuDNN has FlashAttention too.
-    const at::SDPBackend choice =
-        gpu::choose_attention(query, keys(call_.tensor("key"), part), keys(call_.tensor("value"), part),
-                              std::nullopt, 0, part.causal, std::nullopt, shapes_.key_heads != shapes_.heads);
+    const at::SDPBackend choice = executor().choose_attention(
+        {query, keys(call_.tensor("key"), part), keys(call_.tensor("value"), part), std::nullopt, 0,
+         part.causal, std::nullopt, shapes_.key_heads != shapes_.heads});
     return choice == at::SDPBackend::flash_attention || choice == at::SDPBackend::cudnn_attention;
   }
 

@@ -1,0 +1,13 @@
+#pragma once
+
+// PyTorch's operators that need a kernel of their own. Each is called once, when the device is switched on.
+namespace anypu::npu {
+
+void register_storage_ops();
+void register_copies();
+void register_accelerator_ops();
+void register_rnn_cells();
+void register_sync_batch_norm();
+void register_autocast();
+
+}  // namespace anypu::npu

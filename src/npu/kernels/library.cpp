@@ -1,0 +1,19 @@
+#include "npu/kernels/library.h"
+
+#include <torch/csrc/jit/frontend/function_schema_parser.h>
+
+#include "npu/kernels/executor.h"
+
+namespace anypu::npu {
+
+torch::Library& kernel_library(const char* operator_namespace, c10::DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, operator_namespace, key, __FILE__, __LINE__);
+}
+
+void fill_in(const char* name, torch::CppFunction kernel) {
+  static torch::Library& library = kernel_library();
+  const auto op = c10::Dispatcher::singleton().findOp(torch::jit::parseName(std::string("aten::") + name));
+  if (!executor().has_own_kernel(op.value())) library.impl(name, std::move(kernel));
+}
+
+}  // namespace anypu::npu

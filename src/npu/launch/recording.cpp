@@ -1,0 +1,188 @@
+#include "npu/launch/recording.h"
+
+#include <algorithm>
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/ScopeExit.h>
+
+#include "npu/errors.h"
+#include "npu/launch/observer.h"
+#include "runtime/sanitizer/capture_order.h"
+#include "runtime/streams/spoiled_memory.h"
+
+namespace anypu::npu {
+namespace {
+
+std::shared_ptr<runtime::OrderObserver> capture_order_if_sanitizing() {
+  runtime::Sanitizer* sanitizer = runtime::Runtime::sanitizer();
+  return sanitizer != nullptr ? std::make_shared<runtime::CaptureOrder>(*sanitizer) : nullptr;
+}
+
+template <typename Value>
+void add_once(std::vector<Value>& values, const Value& value) {
+  if (std::ranges::count(values, value) == 0) values.push_back(value);
+}
+
+}  // namespace
+
+class Recording::Replay final : public Work {
+ public:
+  void execute(RandomDraw /*numbers*/) override {
+    const std::lock_guard lock(*running);
+    for (const auto& [range, numbers] : draws) CapturedRange::tie(range, numbers);
+    std::shared_ptr<runtime::Failure> failure = runtime::pending_failure();
+    for (const Node& node : *nodes) {
+      if (sets_flags) node.flags.apply();
+      if (auto failed = runtime::attempt(*node.work, failure)) failure = std::move(failed);
+    }
+    if (failure) throw runtime::InnerFailure(std::move(failure));
+  }
+  void cancel(const std::string& why) override {
+    for (const Node& node : *nodes) node.work->cancel(why);
+  }
+  std::unique_ptr<Work> move_to_heap() override { return std::make_unique<Replay>(std::move(*this)); }
+
+  std::shared_ptr<const std::vector<Node>> nodes;
+  std::shared_ptr<std::mutex> running;
+  std::vector<std::pair<uint64_t, RandomDraw>> draws;
+  bool sets_flags = false;
+};
+
+Recording::KeptAccess::KeptAccess(const Access& access)
+    : access(access), sizes(access.sizes), strides(access.strides) {
+  if (access.selection != nullptr) selection = *access.selection;
+}
+
+Access Recording::KeptAccess::view() const {
+  return {access.first, access.item_size,  sizes,           strides,
+          access.mode,  access.allocation, access.argument, selection ? &selection : nullptr};
+}
+
+Recording::Recording(runtime::PoolId pool) : Capture(pool, capture_order_if_sanitizing()) {}
+
+void Recording::add(const Launch& launch, std::unique_ptr<Work> work) {
+  work->touches();
+  const std::lock_guard lock(recording_mutex_);
+  may_block_ |= work->may_block;
+  nodes_->push_back({std::move(work), GlobalFlags::current()});
+  accesses_.emplace_back(launch.accesses.begin(), launch.accesses.end());
+  add_once(distinct_flags_, nodes_->back().flags);
+  if (launch.replay) add_once(hooks_, launch.replay);
+}
+
+RandomDraw Recording::draw_from(const at::Generator& generator) {
+  const RandomDraw draw = npu::draw_from(generator, this);
+  std::optional<CapturedRange> range = CapturedRange::of(generator, *this, draw);
+  if (!range) return draw;
+  const std::lock_guard lock(recording_mutex_);
+  const auto known = std::ranges::find(ranges_, range->id(), &CapturedRange::id);
+  (known != ranges_.end() ? *known : ranges_.emplace_back(*std::move(range))).extend_to(draw);
+  return draw;
+}
+
+void Recording::finish() {
+  end();
+  for (CapturedRange& range : ranges_) range.close();
+}
+
+// A card would fault. Memory that is freed but still cached is the program's own risk, as it is there.
+void Recording::check_memory_is_mapped() {
+  int64_t returned = 0;
+  for (int index = 0; index < runtime::Runtime::device_count(); ++index)
+    returned += runtime_device(index).allocator().segments_returned();
+  if (returned == segments_returned_) return;
+  for (const Node& node : *nodes_) {
+    for (const runtime::Touch& touch : node.work->touches()) {
+      const runtime::CachingAllocator& allocator = runtime_device(touch.allocation.device).allocator();
+      TORCH_CHECK(allocator.owns(touch.begin) && allocator.owns(touch.end - 1),
+                  "This graph cannot be replayed: its ", node.work->name,
+                  " uses a tensor that has been freed, and the cache has been emptied since. Keep "
+                  "a graph's inputs alive for as long as the graph.",
+                  pta_error(ErrorCode::kPointer));
+    }
+  }
+  segments_returned_ = returned;
+}
+
+void Recording::replay(const runtime::Stream& stream) {
+  TORCH_CHECK(stream.capture() == nullptr, "A graph cannot be replayed inside a capture",
+              pta_error(ErrorCode::kNotSupported));
+  check_memory_is_mapped();
+  Replay work;
+  work.nodes = nodes_;
+  work.running = running_;
+  work.may_block = may_block_;
+  for (const CapturedRange& range : ranges_) work.draws.emplace_back(range.id(), range.take_numbers());
+
+  // See Note [Global flags].
+  const GlobalFlags flags = GlobalFlags::current();
+  const bool sets_flags = std::ranges::count(distinct_flags_, flags) < std::ssize(distinct_flags_);
+  work.sets_flags = sets_flags;
+  if (sets_flags) runtime::Runtime::drain();
+  const auto restore_flags = c10::make_scope_exit([&] {
+    if (sets_flags) flags.apply();
+  });
+
+  std::vector<Access> accesses;
+  for (size_t node = 0; LaunchObserver::any_active() && node < accesses_.size(); ++node) {
+    for (const KeptAccess& kept : accesses_[node]) accesses.push_back(kept.view());
+  }
+  for (const auto& hook : hooks_) hook->before(stream);
+  launch(
+      stream,
+      {.name = "graph replay", .kind = LaunchKind::kReplay, .accesses = accesses, .work = std::move(work)});
+  for (const auto& hook : hooks_) hook->after(stream);
+  if (sets_flags) stream.drain();
+}
+
+std::vector<const char*> Recording::names() const {
+  std::vector<const char*> names;
+  names.reserve(nodes_->size());
+  for (const Node& node : *nodes_) names.push_back(node.work->name);
+  return names;
+}
+
+void Recording::rebind(size_t index, const std::string& argument, const c10::IValue& value) {
+  TORCH_CHECK_INDEX(index < nodes_->size(), "The graph has ", nodes_->size(), " launches, and none at ",
+                    index);
+  const Work& old = *(*nodes_)[index].work;
+  std::vector<KeptAccess> kept = accesses_[index];
+  const auto is_named = [&](const KeptAccess& one) {
+    return one.access.argument != nullptr && one.access.argument == argument;
+  };
+  if (const auto replaced = std::ranges::find_if(kept, is_named); replaced != kept.end()) {
+    TORCH_CHECK(
+        value.isTensor() && value.toTensor().is_privateuseone() && std::ranges::count_if(kept, is_named) == 1,
+        old.name, ": '", argument, "' can only be changed from one npu tensor to another",
+        pta_error(ErrorCode::kParam));
+    const at::Tensor& tensor = value.toTensor();
+    TORCH_CHECK(tensor.sizes() == replaced->sizes && tensor.strides() == replaced->strides, old.name, ": '",
+                argument, "' must keep its sizes ", c10::IntArrayRef(replaced->sizes), " and strides ",
+                c10::IntArrayRef(replaced->strides), pta_error(ErrorCode::kParam));
+    const KeptAccess fresh(Access::of(tensor, replaced->access.mode, replaced->access.argument));
+    TORCH_CHECK(replaced->access.allocation.number == 0 ||
+                    tensor.device().index() == replaced->access.allocation.device,
+                old.name, ": '", argument, "' must stay on ", npu_device(replaced->access.allocation.device),
+                pta_error(ErrorCode::kParam));
+    auto selection = std::move(replaced->selection);
+    *replaced = fresh;
+    replaced->selection = std::move(selection);
+  }
+
+  std::shared_ptr<Work> work = old.rebound(argument, value);
+  std::vector<Access> accesses;
+  accesses.reserve(kept.size());
+  for (const KeptAccess& one : kept) accesses.push_back(one.view());
+  work->name = old.name;
+  work->may_block = old.may_block;
+  work->stops_at_failure = old.stops_at_failure;
+  work->describe(accesses, old.draw());
+  work->touches();
+
+  nodes_ = std::make_shared<std::vector<Node>>(*nodes_);
+  (*nodes_)[index].work = std::move(work);
+  accesses_[index] = std::move(kept);
+  segments_returned_ = -1;
+}
+
+}  // namespace anypu::npu

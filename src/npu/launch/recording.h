@@ -1,0 +1,70 @@
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "npu/kernels/global_flags.h"
+#include "npu/launch/launch.h"
+#include "runtime/streams/capture.h"
+
+namespace anypu::npu {
+
+// The launches of a capture. A replay runs them in launch order, which is legal for any set of streams.
+// Adding is thread-safe, and nothing else is.
+class Recording final : public runtime::Capture {
+ public:
+  explicit Recording(runtime::PoolId pool);
+
+  // Null unless the stream is being captured.
+  static Recording* of(const runtime::Stream& stream) { return static_cast<Recording*>(stream.capture()); }
+
+  void add(const Launch& launch, std::unique_ptr<Work> work);
+  // See Note [Captured draws].
+  RandomDraw draw_from(const at::Generator& generator);
+  // Ends the capture.
+  void finish();
+  // Lives for as long as the graph or a queued replay does.
+  std::weak_ptr<const void> lifetime() const { return running_; }
+
+  void replay(const runtime::Stream& stream);
+  // The launches, in order.
+  std::vector<const char*> names() const;
+  // Later replays give one of the launches another value for an argument. A tensor must be laid out as the
+  // old one was, and the caller keeps it alive.
+  void rebind(size_t index, const std::string& argument, const c10::IValue& value);
+
+ private:
+  class Replay;
+  struct Node {
+    std::shared_ptr<Work> work;
+    GlobalFlags flags;
+  };
+  // An access that owns what it points at.
+  struct KeptAccess {
+    explicit KeptAccess(const Access& access);
+    Access view() const;
+
+    Access access;
+    c10::DimVector sizes;
+    c10::DimVector strides;
+    std::shared_ptr<runtime::Selection> selection;
+  };
+
+  void check_memory_is_mapped();
+
+  std::mutex recording_mutex_;
+  // Queued replays share it, so a change makes a copy.
+  std::shared_ptr<std::vector<Node>> nodes_ = std::make_shared<std::vector<Node>>();
+  // Two streams may replay one graph, which is a race but must not be a crash.
+  const std::shared_ptr<std::mutex> running_ = std::make_shared<std::mutex>();
+  // For each node.
+  std::vector<std::vector<KeptAccess>> accesses_;
+  std::vector<CapturedRange> ranges_;
+  std::vector<std::shared_ptr<ReplayHook>> hooks_;
+  std::vector<GlobalFlags> distinct_flags_;
+  bool may_block_ = false;
+  int64_t segments_returned_ = -1;
+};
+
+}  // namespace anypu::npu
