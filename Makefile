@@ -6,8 +6,10 @@ JOBS ?= $(shell nproc)
 OUTER_PATH := $(PATH)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
+# A file's tests share their ranks and builds, so each file stays with one worker.
+PYTEST = pytest -n $(JOBS) --maxprocesses 4 --dist loadfile --durations 10
 
-.PHONY: setup demo test test-gpu test-stand-in test-install without-unity stress conformance models frameworks lint format sanitize bench clean
+.PHONY: setup demo check test test-gpu test-stand-in test-install without-unity stress conformance conformance-compiled models frameworks lint format sanitize bench clean
 
 setup: .venv/ready
 	@if [ ! -f build/dev/build.ninja ] || [ -n "$(UNITY)" ]; then \
@@ -27,10 +29,14 @@ setup: .venv/ready
 demo: setup
 	anypu run --nproc 2 examples/train_transformer.py
 
+# The tests that start no process and no compiler.
+check: setup
+	$(PYTEST) -m "not slow"
+
 test: setup
 	cmake --build build/dev -j $(JOBS) --target cpp_tests gpu_stand_in
 	ctest --test-dir build/dev --output-on-failure --no-tests=error
-	pytest
+	$(PYTEST)
 
 test-gpu:
 	PYTHON=$(PYTHON) PATH="$(OUTER_PATH)" bash scripts/test-gpu.sh
@@ -56,6 +62,10 @@ stress: setup
 	cmake --build build/dev -j $(JOBS) --target runtime_test
 	STRESS_SCALE=100 build/dev/tests/cpp/runtime_test --gtest_filter='Fuzz.*'
 	STRESS_SCALE=100 pytest -s --timeout 1800 tests/python/stress
+
+# op_db through torch.compile. Each sample is compiled, so it takes hours on two cores.
+conformance-compiled: setup
+	cd tests/python && anypu run --chip generic --devices 2 python -m conformance.run --compile --samples 3
 
 conformance: setup
 	cd tests/python && anypu run --chip generic python -m conformance.run

@@ -15,7 +15,7 @@ def main() -> None:
     package = subprocess.check_output([sys.executable, "-m", "_anypu_launch", "cmake-dir"], text=True).strip()
     configure = [
         "-S",
-        BENCH / "copying_device",
+        BENCH.parent / "tests/support/copying_device",
         "-B",
         BUILD,
         f"-Danypu_DIR={package}",

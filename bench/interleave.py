@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 TURN_SECONDS = 0.12
@@ -68,6 +69,7 @@ def serve(workload: str, device: str, graphed: str) -> None:
     from workloads import GPU_WORKLOADS, WORKLOADS
 
     if device == "copying":
+        sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
         from copying_device.load import load
 
         load(os.environ["COPYING_DEVICE_LIBRARY"], device)

@@ -84,6 +84,7 @@ def test_python(name, tmp_path):
     )
     output = run(*launcher, script, **loopback, **RANK_OF_ONE if "init_process_group" in code else {}).stdout
     assert all(promised in output for promised in re.findall(r"print\(.*\)  # (.*)", code))
+    assert output.endswith(" 3.0\n") or not name.startswith("README")
 
 
 @pytest.mark.parametrize("name", blocks_in("sh", "console"))

@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -30,4 +31,6 @@ def test_the_generic_chip_has_no_restrictions():
 
 def test_the_demo_passes_under_strict_and_the_sanitizer():
     demo = [ROOT / "examples" / "train_transformer.py", "--steps", "3"]
-    assert "nan" not in run(ANYPU, "run", "--strict", "--sanitize", *demo).stdout
+    output = run(ANYPU, "run", "--strict", "--sanitize", *demo).stdout
+    first, mean = map(float, re.search(r"loss: (\S+) -> (\S+)", output).groups())
+    assert 0 < mean < first < 10

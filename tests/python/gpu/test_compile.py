@@ -62,57 +62,62 @@ def test_attention_keeps_its_fused_kernels(kernel, dtype, width, masked):
         assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
-if ON_REAL_GPU:
+@pytest.mark.real_gpu
+def test_forward_and_backward_are_fused_and_queued():
+    from torch._inductor.utils import run_and_get_code
 
-    def test_forward_and_backward_are_fused_and_queued():
-        from torch._inductor.utils import run_and_get_code
+    compiled = torch.compile(block, dynamic=True, fullgraph=True)
+    first, sources = run_and_get_code(with_gradients, compiled, 5)
+    assert_close(first, with_gradients(block, 5))
+    assert len(sources) == 2 and all("@triton.jit" in source for source in sources)
+    with torch.compiler.set_stance("fail_on_recompile"), blocked_stream():
+        late = with_gradients(compiled, 77)
+    assert_close(late, with_gradients(block, 77), rtol=1e-4, atol=1e-4)
 
-        compiled = torch.compile(block, dynamic=True, fullgraph=True)
-        first, sources = run_and_get_code(with_gradients, compiled, 5)
-        assert_close(first, with_gradients(block, 5))
-        assert len(sources) == 2 and all("@triton.jit" in source for source in sources)
-        with torch.compiler.set_stance("fail_on_recompile"), blocked_stream():
-            late = with_gradients(compiled, 77)
-        assert_close(late, with_gradients(block, 77), rtol=1e-4, atol=1e-4)
 
-    @pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune"])
-    def test_kernels_of_each_kind_give_the_cpus_results(mode):
-        def work(x, rows, scale):
-            picked = x[rows] * scale
-            totals = torch.zeros_like(x).index_add_(0, rows, picked)
-            scanned = x.flatten().abs().cumsum(0)
-            return (
-                totals.T + 1,
-                x.var(),
-                x.argmax(1),
-                x[:, :32].sort().values,
-                scanned,
-                x[1:] @ x.T,
-                x[:0] + 1,
-            )
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune"])
+@pytest.mark.real_gpu
+def test_kernels_of_each_kind_give_the_cpus_results(mode):
+    def work(x, rows, scale):
+        picked = x[rows] * scale
+        totals = torch.zeros_like(x).index_add_(0, rows, picked)
+        scanned = x.flatten().abs().cumsum(0)
+        return (
+            totals.T + 1,
+            x.var(),
+            x.argmax(1),
+            x[:, :32].sort().values,
+            scanned,
+            x[1:] @ x.T,
+            x[:0] + 1,
+        )
 
-        inputs = torch.randn(301, 301), torch.randint(301, (999,)), torch.tensor(0.3)
-        actual = torch.compile(work, mode=mode)(inputs[0].npu(), inputs[1].npu(), inputs[2])
-        assert_close([tensor.cpu() for tensor in actual], list(work(*inputs)), rtol=1e-4, atol=1e-4)
+    inputs = torch.randn(301, 301), torch.randint(301, (999,)), torch.tensor(0.3)
+    actual = torch.compile(work, mode=mode)(inputs[0].npu(), inputs[1].npu(), inputs[2])
+    assert_close([tensor.cpu() for tensor in actual], list(work(*inputs)), rtol=1e-4, atol=1e-4)
 
-    def test_dropout_repeats_from_a_seed_and_is_replayed_by_a_graph():
-        drop, x = torch.compile(lambda x: F.dropout(x + 1, 0.25)), torch.zeros(40000, device="npu")
-        torch.manual_seed(1)
-        first, second = drop(x), drop(x)
-        assert 0.23 < (first == 0).float().mean() < 0.27 and not torch.equal(first, second)
-        with torch.npu.graph(graph := torch.npu.NPUGraph()):
-            replayed = drop(x)
-        torch.manual_seed(1)
-        graph.replay()
-        assert torch.equal(replayed, first)
 
-    def test_the_sanitizer_sees_a_kernels_writes():
-        code = """
-            import torch
-            x = torch.ones(99, device="npu")
-            torch.npu.synchronize()
-            with torch.npu.stream(torch.npu.Stream()):
-                y = torch.compile(lambda x: x.sin() + 1)(x)
-            y.sum()
-        """
-        assert "triton_poi_fused" in run_on(code, "--sanitize", status=None).stderr
+@pytest.mark.real_gpu
+def test_dropout_repeats_from_a_seed_and_is_replayed_by_a_graph():
+    drop, x = torch.compile(lambda x: F.dropout(x + 1, 0.25)), torch.zeros(40000, device="npu")
+    torch.manual_seed(1)
+    first, second = drop(x), drop(x)
+    assert 0.23 < (first == 0).float().mean() < 0.27 and not torch.equal(first, second)
+    with torch.npu.graph(graph := torch.npu.NPUGraph()):
+        replayed = drop(x)
+    torch.manual_seed(1)
+    graph.replay()
+    assert torch.equal(replayed, first)
+
+
+@pytest.mark.real_gpu
+def test_the_sanitizer_sees_a_kernels_writes():
+    code = """
+        import torch
+        x = torch.ones(99, device="npu")
+        torch.npu.synchronize()
+        with torch.npu.stream(torch.npu.Stream()):
+            y = torch.compile(lambda x: x.sin() + 1)(x)
+        y.sum()
+    """
+    assert "triton_poi_fused" in run_on(code, "--sanitize", status=None).stderr

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from anypu import check_matmul, hifloat8
-from support import ON_REAL_GPU, blocked_stream, run_plain
+from support import blocked_stream, run_plain
 
 pytestmark = pytest.mark.gpu_only
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -61,18 +61,17 @@ def test_checking_a_product_waits_once():
     assert len(waits) == 1
 
 
-if ON_REAL_GPU:
-
-    def test_cuda_tensors_in_a_process_without_the_device():
-        code = """
-            import anypu, torch
-            x = torch.randn(301, 301)
-            with torch.cuda.stream(torch.cuda.Stream()):
-                codes = anypu.hifloat8.encode(x.cuda())
-                assert torch.equal(codes.cpu(), anypu.hifloat8.encode(x))
-                assert torch.equal(anypu.hifloat8.encode(anypu.hifloat8.decode(codes, torch.float16)), codes)
-            x = x.cuda().requires_grad_()
-            (x @ x).sum().backward()
-            assert anypu.check_matmul(x, x, x @ x).ok and not anypu.check_matmul(x, x, x @ x + 9).ok
-        """
-        run_plain(code)
+@pytest.mark.real_gpu
+def test_cuda_tensors_in_a_process_without_the_device():
+    code = """
+        import anypu, torch
+        x = torch.randn(301, 301)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            codes = anypu.hifloat8.encode(x.cuda())
+            assert torch.equal(codes.cpu(), anypu.hifloat8.encode(x))
+            assert torch.equal(anypu.hifloat8.encode(anypu.hifloat8.decode(codes, torch.float16)), codes)
+        x = x.cuda().requires_grad_()
+        (x @ x).sum().backward()
+        assert anypu.check_matmul(x, x, x @ x).ok and not anypu.check_matmul(x, x, x @ x + 9).ok
+    """
+    run_plain(code)

@@ -35,7 +35,7 @@ def variables_for(build_outside):
         if device.startswith("foreign-"):
             if not foreign:
                 foreign.append(
-                    build_outside(TESTS.parents[1] / "bench/copying_device") / "libforeign_device.so"
+                    build_outside(TESTS.parent / "support/copying_device") / "libforeign_device.so"
                 )
             return {"FOREIGN_LIBRARY": foreign[0]}
         return {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}

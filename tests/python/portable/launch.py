@@ -29,7 +29,7 @@ def environment(**variables):
     clean = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED)}
     clean.update({"ANYPU_ON": "cuda"} if ON_GPU else {})
     clean.update(
-        PYTHONPATH=f"{TESTS}{os.pathsep}{TESTS.parents[1] / 'bench'}",
+        PYTHONPATH=f"{TESTS}{os.pathsep}{TESTS.parent / 'support'}",
         GLOO_SOCKET_IFNAME="lo",
         OMP_NUM_THREADS="1",
     )
