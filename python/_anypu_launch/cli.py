@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import runpy
 import shlex
 import signal
 import sys
@@ -11,7 +12,7 @@ from typing import NoReturn
 import _anypu_launch._options as _options
 
 from . import run
-from .environment import PACKAGE, switch_on_variables
+from .environment import PACKAGE, devices_were_chosen, switch_on_variables
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,12 +29,19 @@ def _add_device_options(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(f"--{option.name}", action="append_const", const="1", help=text)
 
 
+def _version() -> str:
+    """Importing the module would import PyTorch."""
+    return runpy.run_path(str(PACKAGE / "_build_info.py"))["VERSION"]
+
+
 def _make_parser() -> _Parser:
     parser = _Parser(prog="anypu", description="Runs Ascend NPU code on the machine you have.")
+    parser.add_argument("--version", action="version", version=f"anypu {_version()}")
     commands = parser.add_subparsers(dest="action", required=True, metavar="{run,env,doctor,cmake-dir}")
     runner = commands.add_parser("run", help="run a command with the npu device on", allow_abbrev=False)
     _add_device_options(runner)
     runner.add_argument("--nproc", metavar="N", help="start N ranks with torchrun")
+    runner.add_argument("-m", dest="is_module", action="store_true", help="the command is a Python module")
     runner.add_argument(
         "command", nargs=argparse.REMAINDER, help="a .py file or a program, and its arguments"
     )
@@ -68,8 +76,9 @@ def _check_gpu() -> None:
 def _variables(options: dict[str, str]) -> dict[str, str]:
     if _options.Settings(options, "--").on_gpu:
         _check_gpu()
-    # The processes that share a run's name share its report.
-    return switch_on_variables(options, "--") | {"_ANYPU_RUN": uuid.uuid4().hex}
+    # The processes that share a run's name share its report. A run inside another adds to the outer one's.
+    outer = None if "report" in options else os.environ.get("_ANYPU_RUN")
+    return switch_on_variables(options, "--") | {"_ANYPU_RUN": outer or uuid.uuid4().hex}
 
 
 def _count_ranks(text: str | None) -> int | None:
@@ -83,8 +92,8 @@ def _count_ranks(text: str | None) -> int | None:
 def _run(arguments: argparse.Namespace) -> NoReturn:
     options = _given_options(arguments)
     ranks = _count_ranks(arguments.nproc)
-    if ranks is not None and not os.environ.get("ANYPU_DEVICES", "").strip():
-        options.setdefault("devices", str(ranks))
+    if ranks is not None and not devices_were_chosen():
+        os.environ["ANYPU_DEVICES"] = os.environ["_ANYPU_IMPLIED_DEVICES"] = str(ranks)
     environment = os.environ | _variables(options)
     if ranks is not None:
         environment.setdefault("OMP_NUM_THREADS", str(run.threads_per_rank(ranks)))
@@ -92,7 +101,11 @@ def _run(arguments: argparse.Namespace) -> NoReturn:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise ValueError("run needs a command, as in: anypu run train.py")
-    program = run.resolve(command, ranks)
+    program = run.resolve(command, ranks, arguments.is_module)
+    if report := environment.get("ANYPU_REPORT", "").strip():
+        # If no process of this run uses the device, an earlier run's findings must not pass for its own.
+        os.environ["_ANYPU_RUN"] = environment["_ANYPU_RUN"]
+        _options.begin_report(os.fsencode(report))
     # Python ignores these two, and an ignored signal would stay ignored in the command.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -109,11 +122,13 @@ def main(argv: list[str] | None = None) -> int:
 
     parser = _make_parser()
     arguments = parser.parse_args(argv)
+    # Without anypu.pth, this process would still carry its shell's mark.
+    os.environ.pop("_ANYPU_SHELL", None)
     try:
         if arguments.action == "run":
             _run(arguments)
         elif arguments.action == "env":
-            for name, value in _variables(_given_options(arguments)).items():
+            for name, value in (_variables(_given_options(arguments)) | {"_ANYPU_SHELL": "1"}).items():
                 print(f"export {name}={shlex.quote(value)}")
         else:
             print(PACKAGE / "lib" / "cmake" / "anypu")

@@ -10,23 +10,33 @@ from pathlib import Path
 from .environment import TOOLKIT
 
 
-def resolve(command: list[str], ranks: int | None) -> list[str]:
+def resolve(command: list[str], ranks: int | None, is_module: bool = False) -> list[str]:
     """Returns the full argument list. Raises ValueError if there is nothing by that name."""
     name, *arguments = command
-    is_script = name.endswith(".py")
-    program = name if is_script else _find_program(name)
-    if program is None or not Path(program).is_file():
-        wanted = "a .py file, a program's path, or a command on PATH"
-        raise ValueError(f"cannot run {name!r}: there is no such file or command. Give {wanted}")
+    is_python = is_module or name.endswith(".py")
+    program = name if is_python else _find_program(name)
+    if program is None or not (is_module or Path(program).is_file()):
+        raise ValueError(f"cannot run {name!r}: {_why_it_cannot_run(name)}")
+    python_options = ["-m"] if is_module else []
     if ranks is None:
-        return [*([sys.executable] if is_script else []), program, *arguments]
+        return [*([sys.executable, *python_options] if is_python else []), program, *arguments]
     return [
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
         *("--master-addr=127.0.0.1", f"--master-port={_free_port()}"),
-        *([] if is_script else ["--no-python"]),
+        *(python_options if is_python else ["--no-python"]),
         # Keeps torchrun from reading the command's options as abbreviations of its own.
         *("--", program, *arguments),
     ]
+
+
+def _why_it_cannot_run(name: str) -> str:
+    if os.path.isdir(name):
+        return "it is a folder. For a Python package, use -m"
+    if not os.path.exists(name):
+        return "there is no such file or command. Give a .py file, a program's path, or a command on PATH"
+    if not os.access(name, os.X_OK):
+        return "the file is not executable. Use chmod +x, or put its interpreter first, such as bash"
+    return "the file is not on PATH. Put ./ before its name"
 
 
 def threads_per_rank(ranks: int) -> int:

@@ -2,8 +2,7 @@
 
 import importlib
 import os
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ._faults import inject_fault
 
@@ -43,30 +42,28 @@ def enable(
         RuntimeError: CUDA has started, another out-of-tree back end is loaded, or there is no GPU to be `on`.
             Nothing has changed.
     """
-    from _anypu_launch.environment import OVERLAY, switch_on_variables
+    # The parameters are named as the options are, and a test keeps the two lists equal.
+    given = dict(locals())
+    options = {name: text for name, value in given.items() if (text := _as_text(value)) is not None}
+    from _anypu_launch.environment import switch_on_variables
+    from _anypu_launch.inherit import join_run
 
     from .._native import C
 
-    if allow is not None and not isinstance(allow, str):
-        allow = ",".join(allow) or None
-    given: dict[str, object] = {
-        "devices": devices,
-        "memory": memory,
-        "chip": chip,
-        "on": on,
-        "sanitize": sanitize,
-        "shuffle": shuffle,
-    }
-    given |= {"strict": strict, "allow": allow, "report": None if report is None else os.fspath(report)}
-    options = {name: str(value) for name, value in given.items() if value is not None}
     variables = switch_on_variables(options)
     C.npu.enable(options)
-    # Children join the report that this process has just begun.
     os.environ.update(variables)
-    os.environ.setdefault("_ANYPU_RUN", str(os.getppid() if "RANK" in os.environ else os.getpid()))
-    if str(OVERLAY) not in sys.path:
-        sys.path.insert(0, str(OVERLAY))
+    # Children join the report that this process has just begun.
+    join_run()
     importlib.import_module("torch_npu")
+
+
+def _as_text(value: object) -> str | None:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return ",".join(value) or None
+    return None if value is None else str(value)
 
 
 def is_enabled() -> bool:

@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "runtime/report/report_file.h"
 #include "runtime/settings/settings.h"
 
 namespace py = pybind11;
@@ -17,6 +18,8 @@ PYBIND11_MODULE(_options, module) {
       .def_property_readonly("variable", &runtime::Option::variable_name);
   module.attr("OPTIONS") = std::vector(runtime::options().begin(), runtime::options().end());
   module.attr("MAX_DEVICES") = runtime::kMaxDevices;
+  module.def("run_name", runtime::run_name);
+  module.def("begin_report", [](const std::string& path) { runtime::update_report_file(path); });
   module.def("describe_devices", [] {
     const runtime::Settings settings = runtime::read_settings();
     return std::tuple(settings.devices, settings.chip->name, settings.capacity());

@@ -1,5 +1,6 @@
 #include "runtime/report/report_file.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdio>
@@ -19,11 +20,6 @@ namespace {
 constexpr std::string_view kReportPage =
 #include "runtime/report/report_page.html.inc"
     ;
-
-// The launcher names the run. Without it, ranks share a parent.
-std::string run_name() {
-  return variable("_ANYPU_RUN").value_or(std::to_string(variable("RANK") ? getppid() : getpid()));
-}
 
 // Held on the folder, since the file itself is replaced. Gives up after a while: a stopped rank may hold it.
 class FolderLock {
@@ -70,6 +66,19 @@ std::string json_string(std::string_view text) {
     text.remove_prefix(std::max<size_t>(length, 1));
   }
   return json + '"';
+}
+
+std::string run_name() {
+  const auto is_set = [](const char* name) { return variable(name).has_value(); };
+  const bool is_rank =
+      std::ranges::any_of(std::array{"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}, is_set);
+  const auto given = variable("_ANYPU_RUN");
+  // Without a launcher of ours, ranks share a parent.
+  if (!given) return std::to_string(is_set("RANK") ? getppid() : getpid());
+  if (!is_set("_ANYPU_SHELL")) return *given;
+  // Each command of a shell is a run of its own, and the ranks of a job are one command.
+  if (!is_rank) return *given + "-" + std::to_string(getpid());
+  return *given + "-" + variable("PMIX_NAMESPACE").value_or("") + variable("SLURM_STEP_ID").value_or("");
 }
 
 void update_report_file(const std::string& path, std::string_view members) {

@@ -5,6 +5,7 @@
 #include <cctype>
 #include <cstdlib>
 #include <filesystem>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -66,6 +67,16 @@ std::string read_allowed(std::string_view text, Settings& settings) {
   return "";
 }
 
+// Permissions do not tell: root has them all, even in /proc.
+bool can_create_files_in(const std::filesystem::path& folder) {
+  std::string name = folder / ".anypu-XXXXXX";
+  const int descriptor = mkstemp(name.data());
+  if (descriptor < 0) return false;
+  unlink(name.c_str());
+  close(descriptor);
+  return true;
+}
+
 std::string read_report(std::string_view text, Settings& settings) {
   std::error_code ignored;
   const auto path = std::filesystem::absolute(text, ignored);
@@ -74,7 +85,10 @@ std::string read_report(std::string_view text, Settings& settings) {
   const bool valid = text.find('\0') == std::string_view::npos &&
                      (extension == ".json" || extension == ".html") &&
                      std::filesystem::is_directory(path.parent_path(), ignored);
-  return valid ? "" : "a .json or .html file in a folder that exists";
+  if (!valid) return "a .json or .html file in a folder that exists";
+  const bool writable =
+      !std::filesystem::is_directory(path, ignored) && can_create_files_in(path.parent_path());
+  return writable ? "" : "a file that can be written";
 }
 
 constexpr std::array kOptions{
