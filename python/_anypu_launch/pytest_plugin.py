@@ -1,12 +1,13 @@
 """Adds `--npu=N`, `--npu-sanitize` and the `npu_ranks` marker. Unused, it changes nothing."""
 
+import argparse
 import os
 import sys
 from collections.abc import Generator
 
 import pytest
 
-from . import ranks
+from . import device_errors, ranks
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -15,10 +16,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--npu-sanitize", action="store_true", help="fail the tests that have a stream race")
 
 
+def _is_asked(options: argparse.Namespace) -> bool:
+    return options.npu is not None or options.npu_sanitize
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     given = early_config.known_args_namespace
-    if given.npu is None and not given.npu_sanitize:
+    if not _is_asked(given):
         return
     import anypu
 
@@ -26,12 +31,15 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         anypu.npu.enable(devices=given.npu, sanitize=given.npu_sanitize or None)
     except (ValueError, RuntimeError) as error:
         raise pytest.UsageError(f"--npu: {error}") from error
+    device_errors.watch()
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "npu_ranks(n, timeout=300): run the test in n processes joined by hccl"
     )
+    if _is_asked(config.option):
+        config.addinivalue_line("filterwarnings", f"error:{device_errors.SWALLOWED}")
 
 
 def _races() -> tuple[int, str]:
@@ -39,24 +47,46 @@ def _races() -> tuple[int, str]:
     return native.npu.races() if native and native.npu.started() else (0, "")
 
 
+def _owning_queued_errors(item: pytest.Item, phase: str) -> Generator[None, None, None]:
+    """The errors of the work that a phase queues are that phase's, however it ends."""
+    if not _is_asked(item.config.option):
+        yield
+        return
+    try:
+        yield
+        device_errors.warn_of_swallowed_failures()
+    except pytest.skip.Exception:
+        _raise_queued_error()
+        raise
+    except (Exception, pytest.fail.Exception):
+        for error in device_errors.take_queued_errors():
+            item.add_report_section(phase, "error of the device", str(error))
+        raise
+    _raise_queued_error()
+
+
+def _raise_queued_error() -> None:
+    if errors := device_errors.take_queued_errors():
+        raise errors[0]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    yield from _owning_queued_errors(item, "setup")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     before, _ = _races()
-    yield
-    if item.config.option.npu is not None or item.config.option.npu_sanitize:
-        _synchronize_all_devices()
+    yield from _owning_queued_errors(item, "call")
     count, latest = _races()
     if count > before:
         pytest.fail(f"The test caught the error of a race and went on.\n{latest}", pytrace=False)
 
 
-def _synchronize_all_devices() -> None:
-    """Makes the errors of queued work this test's, and not the next one's."""
-    import torch
-
-    module = torch.get_device_module("npu")
-    for index in range(module.device_count() if module.is_initialized() else 0):
-        module.synchronize(index)
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
+    yield from _owning_queued_errors(item, "teardown")
 
 
 @pytest.hookimpl(tryfirst=True)

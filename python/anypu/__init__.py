@@ -69,4 +69,4 @@ __all__ = [
     "use_stream",
 ]
 
-_backends.register()
+_backends.reserve()

@@ -5,24 +5,42 @@ import functools
 import threading
 from collections.abc import Callable
 from datetime import timedelta
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
+from ._integration.patching import Patch, apply_patches
 from ._native import C
 
 # Called with PyTorch's _DistributedBackendOptions and the user's pg_options.
 Factory = Callable[[Any, Any], Any]
 
 _names: set[str] = set()
-# `backends` holds what has been made for the group that this thread is creating, by device type.
+# Maps the name of the group that this thread is creating to what has been made for it, by device type.
 _creating = threading.local()
+
+
+class _RegistersShm:
+    """Stands as `Backend.SHM`, which PyTorch reads whenever a program names that back end."""
+
+    def __get__(self, *_: object) -> str:
+        register()
+        return "shm"
+
+
+def reserve() -> None:
+    """Makes `shm` a known name. Registering it would change how PyTorch makes other groups, so that waits."""
+    atexit.register(C.distributed.drain_queues, timedelta(seconds=2))
+    if "shm" not in dist.Backend.backend_list:
+        dist.Backend.backend_list.append("shm")
+        dist.Backend.SHM = _RegistersShm()  # type: ignore[attr-defined]
 
 
 def register() -> None:
     """Registers `shm`. Gloo stays the CPU's default."""
+    dist.Backend.SHM = "shm"  # type: ignore[attr-defined]
     add("shm", "cpu", plain_factory(C.distributed.ProcessGroupShm))
 
 
@@ -37,44 +55,49 @@ def add(name: str, device_type: str, factory: Factory) -> None:
     if name in _names:
         return
     if not _names:
-        helper = distributed_c10d._new_process_group_helper
-        distributed_c10d._new_process_group_helper = _completing_groups(helper)
-        atexit.register(C.distributed.drain_queues, timedelta(seconds=2))
+        apply_patches(BACKEND_PATCHES)
     _names.add(name)
 
     def create(group: Any, options: Any) -> Any:
         backend = factory(group, options)
-        getattr(_creating, "backends", {})[device_type] = backend
+        vars(_creating).setdefault(group.group_id, {})[device_type] = backend
         return backend
 
     dist.Backend.register_backend(name, create, extended_api=True, devices=[device_type])
 
 
-def _completing_groups(new_group: Callable[..., Any]) -> Callable[..., Any]:
-    """Mends two things that PyTorch gets wrong once any back end is registered from outside.
-
-    A group named like "cpu:gloo" is left without a default back end, so that registering `shm` would
-    change programs that never use it. And a group has one slot for all such back ends, so that in
-    "cpu:shm,npu:hccl" the first would serve both devices.
-    """
+def _complete(group: dist.ProcessGroup, ours: dict[str, Any]) -> None:
     slots = dist.ProcessGroup.BackendType
+    for device_type, backend in list(ours.items())[1:]:
+        group._register_backend(torch.device(device_type), slots.UNDEFINED, backend)
+    has_gloo = any(group._get_backend(device).name() == "gloo" for device in group._device_types)
+    if has_gloo and group.name() == "undefined":
+        group._set_default_backend(slots.GLOO)
+    elif ours and not has_gloo and group.name() != "nccl":
+        group._set_default_backend(slots.CUSTOM)
 
-    @functools.wraps(new_group)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        ours = _creating.backends = {}
-        try:
-            group, store = new_group(*args, **kwargs)
-        finally:
-            del _creating.backends
-        if type(group) is not dist.ProcessGroup:
-            return group, store
-        for device_type, backend in list(ours.items())[1:]:
-            group._register_backend(torch.device(device_type), slots.UNDEFINED, backend)
-        has_gloo = ":gloo" in distributed_c10d._world.pg_backend_config.get(group, "")
-        if has_gloo and group.name() == "undefined":
-            group._set_default_backend(slots.GLOO)
-        elif ours and not has_gloo and group.name() != "nccl":
-            group._set_default_backend(slots.CUSTOM)
-        return group, store
 
-    return wrapper
+def _complete_groups(c10d: ModuleType) -> None:
+    """It wraps the last step of making a group, since the first use of `shm` comes during the making."""
+    original = c10d._register_process_group
+
+    @functools.wraps(original)
+    def register_group(name: str, group: Any) -> None:
+        ours = vars(_creating).get(name, {})
+        vars(_creating).clear()
+        if type(group) is dist.ProcessGroup:
+            _complete(group, ours)
+        original(name, group)
+
+    vars(c10d)["_register_process_group"] = register_group
+
+
+BACKEND_PATCHES = [
+    Patch(
+        "torch.distributed.distributed_c10d",
+        "_register_process_group",
+        'Once a back end is registered from outside, a group like "cpu:gloo" has no default back end, and in '
+        '"cpu:shm,npu:hccl" the first would serve both devices.',
+        _complete_groups,
+    )
+]

@@ -31,6 +31,7 @@ void bind_npu_lifetime(py::module_& module) {
   module.def("in_bad_fork", &Runtime::in_bad_fork);
   module.def("prepare_exit", &Runtime::prepare_exit);
   module.def("ended_with_unseen_failure", &Runtime::ended_with_unseen_failure);
+  module.def("fail_at_exit", &Runtime::fail_at_exit);
   module.def("drain", &Runtime::drain);
   module.def("settle_autograd_threads", &npu::settle_autograd_threads,
              py::call_guard<py::gil_scoped_release>());

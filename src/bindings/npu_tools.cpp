@@ -1,11 +1,12 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/submodule.h"
+#include "bindings/values.h"
 #include "cuda_driver/devices.h"
 #include "cuda_driver/functions.h"
-#include "bindings/values.h"
 #include "npu/compiled/compiled_kernel.h"
 #include "npu/device/formats.h"
+#include "npu/device/storage_parts.h"
 #include "npu/findings/findings.h"
 #include "npu/graph/graph.h"
 #include "npu/kernels/executor.h"
@@ -67,10 +68,19 @@ const Submodule kNpuTools("npu", [](py::module_& module) {
   module.def("format_of", npu::format_of);
   module.def("cast_format", torch::wrap_pybind_function(npu::cast_format));
   module.def("cast_format_in_place", torch::wrap_pybind_function(npu::cast_format_in_place));
+  module.def("copy_format", npu::copy_format);
+  module.def("move_storage_into", [](const at::Tensor& tensor, const at::Tensor& whole, int64_t offset) {
+    npu::move_storage_into(tensor.storage(), whole.storage(), offset);
+  });
   module.def("physical_size", npu::physical_size);
   module.def("allow_internal_format", npu::allow_internal_format);
 
   module.attr("has_profiler_timeline") = npu::can_profile();
+  module.def("note_limit",
+             torch::wrap_pybind_function([](const std::string& operation, const std::string& detail) {
+               if (npu::collecting_findings())
+                 npu::note_finding(runtime::Rule::kDocumentedLimit, operation, detail);
+             }));
   module.def("sync_debug_mode", [] { return npu::sync_debug_mode().load(); });
   module.def("set_sync_debug_mode", [](int mode) { npu::sync_debug_mode() = mode; });
 });

@@ -116,6 +116,8 @@ bool Runtime::operators_block() { return settings().blocking || exiting.load(std
 
 bool Runtime::ended_with_unseen_failure() { return unseen_failure && !in_bad_fork(); }
 
+void Runtime::fail_at_exit() { unseen_failure = true; }
+
 void Runtime::drain() {
   if (!started()) return;
   for (const auto& device : get().devices_) device->drain();

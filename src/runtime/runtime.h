@@ -40,6 +40,8 @@ class Runtime {
   static bool operators_block();
   // Whether that printed any, so that the process must not end with success.
   static bool ended_with_unseen_failure();
+  // For a failure that was raised where the program could not see it.
+  static void fail_at_exit();
   // Waits for every device's work, as Stream::drain does. Starts nothing.
   static void drain();
 

@@ -6,7 +6,7 @@ import warnings
 from types import ModuleType
 from typing import Any
 
-from .patches import Patch
+from .patching import Patch
 
 
 def _hide_cuda(cuda: ModuleType) -> None:
@@ -77,39 +77,49 @@ def _run_unfused_without_triton(inductor: ModuleType) -> None:
 GPU_PATCHES = [
     Patch(
         "torch.cuda",
+        "is_available device_count _lazy_init",
         "Helpers look for CUDA first, and autograd fails on CUDA tensors once npu is the accelerator.",
         _hide_cuda,
     ),
     Patch(
         "torch._native",
+        "",
         "Some CUDA kernels are replaced by Python ones, which a stream's thread must not call.",
         _drop_python_kernels,
     ),
     Patch(
         "torch._inductor.utils",
+        "GPU_TYPES",
         "Inductor schedules for a GPU only on a fixed list of devices.",
         _count_npu_as_a_gpu,
     ),
     Patch(
         "torch._inductor.scheduler",
+        "has_triton",
         "Triton counts as missing unless one of those devices is available.",
         _find_triton,
     ),
     Patch(
         "torch.utils._triton",
+        "triton_backend",
         "It asks Triton's driver for the GPU's kind, and that needs torch.cuda.",
         _name_tritons_target,
     ),
     Patch(
         "torch._inductor.runtime.triton_helpers",
+        "set_driver_to_gpu",
         "Every generated kernel starts that driver.",
         _need_no_driver,
     ),
     Patch(
-        "torch._inductor.async_compile", "Its worker processes would start it too.", _compile_in_this_process
+        "torch._inductor.async_compile",
+        "AsyncCompile.use_process_pool",
+        "Its worker processes would start it too.",
+        _compile_in_this_process,
     ),
     Patch(
         "torch._inductor.compile_fx",
+        "compile_fx",
         "Inductor's C++ kernels cannot read a GPU's memory, so without Triton it has nothing to generate.",
         _run_unfused_without_triton,
     ),

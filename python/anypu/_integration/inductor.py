@@ -2,16 +2,18 @@
 
 import ctypes
 import functools
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch._inductor.async_compile import get_compile_threads
 from torch._inductor.codecache import CppCodeCache
 from torch._inductor.codegen import common
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
-from torch._inductor.custom_graph_pass import CustomGraphModulePass
+from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
 
 from anypu._native import C
 
@@ -36,6 +38,8 @@ class Kernel:
         arguments = ", ".join(f"from_word<{kind}>(words[{index}])" for index, kind in enumerate(words))
         self._name = name
         self._written = ["*" in kind and not kind.startswith("const") for kind in argument_types]
+        # With one thread, `submit` would compile at once, and wait for the lock that its caller holds.
+        submit = submit if get_compile_threads() > 1 else None
         self._library = CppCodeCache.load_async(source + _ENTRY.format(arguments=arguments), submit_fn=submit)
 
     @functools.cached_property
@@ -55,15 +59,23 @@ def triton_kernel_maker(async_compile: Any) -> Any:
     return functools.partial(_triton.Kernel, submit=async_compile.submit)
 
 
+def queued_definition(name: str, definition: str) -> str:
+    """Inductor's definition of a kernel, changed to make a kernel that is queued."""
+    here = "__import__('anypu._integration.inductor')._integration.inductor"
+    for theirs, ours in [
+        ("async_compile.cpp_pybinding(", f"{here}.kernel_maker({name!r}, async_compile)("),
+        ("async_compile.triton(", f"{here}.triton_kernel_maker(async_compile)("),
+    ]:
+        if definition.lstrip().startswith(theirs):
+            return definition.replace(theirs, ours, 1)
+    raise NotImplementedError(
+        f"Inductor defines {name} as {definition.lstrip()[:40]!r}..., which anypu cannot queue on a stream"
+    )
+
+
 class _QueuesKernels(PythonWrapperCodegen):
     def define_kernel(self, kernel_name: str, kernel_body: str, *args: Any, **kwargs: Any) -> None:
-        here = "__import__('anypu._integration.inductor')._integration.inductor"
-        for theirs, ours in [
-            ("async_compile.cpp_pybinding(", f"{here}.kernel_maker({kernel_name!r}, async_compile)("),
-            ("async_compile.triton(", f"{here}.triton_kernel_maker(async_compile)("),
-        ]:
-            kernel_body = kernel_body.replace(theirs, ours, 1)
-        super().define_kernel(kernel_name, kernel_body, *args, **kwargs)
+        super().define_kernel(kernel_name, queued_definition(kernel_name, kernel_body), *args, **kwargs)
 
     def _generate_kernel_call_helper(self, kernel_name: str, call_args: Any, **options: Any) -> None:
         if options.get("triton", True):
@@ -89,8 +101,18 @@ class _DeviceOperations(CpuDeviceOpOverrides):
     def synchronize(self) -> str:
         return "torch.npu.synchronize()"
 
+    def current_stream(self) -> str:
+        return "torch.npu.current_stream()"
+
     def device_guard(self, device_idx: int) -> str:
         return f"torch.npu.device({device_idx})"
+
+
+class _CppScheduling(CppScheduling):
+    def ready_to_flush(self) -> bool:
+        """Inductor would gather loops into one kernel even across a change of stream."""
+        streams = getattr(self.scheduler, "node_to_stream", {}).values()
+        return any(streams) or super().ready_to_flush()
 
 
 class _TritonScheduling(TritonScheduling):
@@ -105,10 +127,12 @@ class _NamesTheTarget(CustomGraphModulePass):
         pass
 
     def uuid(self) -> str:
-        return f"{__name__} {None if C.npu.memory_is_on_host() else _triton.fingerprint()}"
+        # These files shape the generated code, so what another release of them generated is not reused.
+        sources = get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py")))))
+        return f"{sources.hex()} {None if C.npu.memory_is_on_host() else _triton.fingerprint()}"
 
 
 def register() -> None:
-    scheduling = CppScheduling if C.npu.memory_is_on_host() else _TritonScheduling
+    scheduling = _CppScheduling if C.npu.memory_is_on_host() else _TritonScheduling
     common.register_backend_for_device("npu", scheduling, _Wrapper, device_custom_pass=_NamesTheTarget())
     common.register_device_op_overrides("npu", _DeviceOperations())

@@ -1,18 +1,14 @@
-"""Every change to PyTorch that no extension point allows. They apply only once the device is switched on."""
+"""The changes to PyTorch that no extension point allows. They apply only once the device is switched on.
+
+Those to the compilers are in compiler_patches.py, and those for a GPU in gpu_patches.py.
+"""
 
 import functools
 import importlib
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-from .hooks import when_imported
-
-
-class Patch(NamedTuple):
-    module: str
-    reason: str
-    apply: Callable[[ModuleType], None]
+from .patching import Patch
 
 
 def _allow_on_lazy_parameters(parameter: ModuleType) -> None:
@@ -32,25 +28,14 @@ def _name_device_for_dlpack(tensor_module: ModuleType) -> None:
     tensor_module.Tensor.__dlpack_device__ = dlpack_device
 
 
-def _replace_sharded_scaler(scaler_module: ModuleType) -> None:
-    ours = importlib.import_module("torch_npu.npu.amp.sharded_grad_scaler")
-    vars(scaler_module)["ShardedGradScaler"] = ours.ShardedGradScaler
+def _replace_sharded_scaler(_: ModuleType) -> None:
+    # It puts itself in place, since it may be the module whose import has led here.
+    importlib.import_module("torch_npu.npu.amp.sharded_grad_scaler")
 
 
 def _print_without_float64(printing: ModuleType) -> None:
     widen = printing.tensor_totype
     vars(printing)["tensor_totype"] = lambda tensor: widen(tensor.cpu() if tensor.is_npu else tensor)
-
-
-def _schedule_like_the_cpu(scheduler: ModuleType) -> None:
-    from anypu._native import C
-
-    if not C.npu.memory_is_on_host():
-        return
-    is_cpu = scheduler.BaseSchedulerNode.is_cpu
-    scheduler.BaseSchedulerNode.is_cpu = lambda node: (
-        is_cpu(node) or getattr(node.get_device(), "type", "") == "npu"
-    )
 
 
 def _add_vendor_aliases(torch: ModuleType) -> None:
@@ -122,70 +107,153 @@ def _scatter_to_one_device(comm: ModuleType) -> None:
     vars(comm)["scatter"] = scatter
 
 
+def _copy_formats(storage: ModuleType) -> None:
+    from anypu._native import C
+
+    original = storage.UntypedStorage.clone
+
+    @functools.wraps(original)
+    def clone(self: Any) -> Any:
+        copy = original(self)
+        if self.device.type == "npu":
+            C.npu.copy_format(self, copy)
+        return copy
+
+    storage.UntypedStorage.clone = clone
+
+
+def _add_toolkit_version(version: ModuleType) -> None:
+    vars(version)["cann"] = importlib.import_module("torch_npu.version").cann
+
+
+def _add_hccl_functions(dist: ModuleType) -> None:
+    ours = importlib.import_module("torch_npu.distributed.distributed_c10d")
+    vars(dist).update(
+        is_hccl_available=ours.is_hccl_available, reinit_process_group=ours.reinit_process_group
+    )
+
+
+def _register_rpc_backend(rpc: ModuleType) -> None:
+    importlib.import_module("torch_npu.distributed.rpc.backend_registry")._register(rpc)
+
+
+def _finish_profiles(profiler: ModuleType) -> None:
+    from torch_npu import npu
+
+    original = profiler.profile.__exit__
+
+    @functools.wraps(original)
+    def stop(self: Any, *details: Any) -> Any:
+        if self.use_device == "npu" and self.enabled:
+            try:
+                for index in range(npu.device_count()):
+                    npu.synchronize(index)
+            except BaseException:
+                self.use_device = None  # It then does not wait for the device again.
+                original(self, *details)
+                self.use_device = "npu"
+                raise
+        return original(self, *details)
+
+    profiler.profile.__exit__ = stop
+
+
 PATCHES = [
     Patch(
+        "torch.storage",
+        "UntypedStorage.clone",
+        "A deep copy of a tensor keeps its format on a card, and PyTorch copies only the bytes.",
+        _copy_formats,
+    ),
+    Patch(
+        "torch.version",
+        "+cann",
+        "The vendor adds its toolkit's version, which frameworks read.",
+        _add_toolkit_version,
+    ),
+    Patch(
+        "torch.distributed",
+        "+is_hccl_available +reinit_process_group",
+        "The vendor adds two functions to torch.distributed.",
+        _add_hccl_functions,
+    ),
+    Patch(
+        "torch.distributed.rpc",
+        "+BackendType",
+        "Registering an RPC back end makes a new enumeration, and the package keeps the old one.",
+        _register_rpc_backend,
+    ),
+    Patch(
+        "torch.autograd.profiler",
+        "profile.__exit__",
+        "A profile waits for the current device only. If that raises, it stays on, and the exit crashes.",
+        _finish_profiles,
+    ),
+    Patch(
         "torch.nn.parallel.comm",
+        "scatter",
         "DataParallel moves its inputs with a function that only CUDA builds have, even for one device.",
         _scatter_to_one_device,
     ),
     Patch(
         "torch.nn.modules.transformer",
+        "TransformerEncoder.__init__",
         "In inference, TransformerEncoder turns padded batches into nested tensors, which npu lacks.",
         _keep_encoders_dense,
     ),
     Patch(
         "torch",
+        "+npu_* +nn.DropoutWithByteMask +nn.functional.dropout_with_byte_mask "
+        "+compiler.npugraph_mark_step_begin",
         "The vendor adds deprecated names to torch and torch.nn, which programs probe and call.",
         _add_vendor_aliases,
     ),
     Patch(
         "torch._tensor_str",
+        "tensor_totype",
         "Printing casts to float64, which a card's rules would turn into float32 and a warning.",
         _print_without_float64,
     ),
     Patch(
-        "torch._inductor.scheduler",
-        "Inductor takes any other device than the CPU for a GPU, and reorders loops that C++ kernels cannot.",
-        _schedule_like_the_cpu,
-    ),
-    Patch(
         "torch.multiprocessing.reductions",
+        "reduce_tensor reduce_storage",
         "reduce_tensor shares the memory of CUDA tensors, and takes any other device's for the CPU's.",
         _pickle_as_handles,
     ),
     Patch(
         "torch.nn.modules.module",
+        "Module.share_memory",
         "The vendor refuses share_memory() for a module on npu, where PyTorch does nothing.",
         _refuse_shared_modules,
     ),
     Patch(
         "torch.distributed",
+        "gather gather_object",
         "The vendor replaces gather and gather_object with versions that have no group_dst, and warn.",
         _limit_gather,
     ),
     Patch(
         "torch.distributed.nn.functional",
+        "_AllGatherBase.backward",
         "The backward of _all_gather_base refuses every back end that is not on a fixed list.",
         _differentiate_all_gather,
     ),
     Patch(
         "torch._tensor",
+        "Tensor.__dlpack_device__",
         "__dlpack_device__ knows an out-of-tree device only by the name that it has before it is renamed.",
         _name_device_for_dlpack,
     ),
     Patch(
         "torch.distributed.fsdp.sharded_grad_scaler",
+        "ShardedGradScaler",
         "The vendor replaces this class, so programs make it without a device, which would mean CUDA.",
         _replace_sharded_scaler,
     ),
     Patch(
         "torch.nn.parameter",
+        "UninitializedTensorMixin._allowed_methods",
         "Lazy parameters refuse every method that is not on a fixed list, which names cuda() but not npu().",
         _allow_on_lazy_parameters,
     ),
 ]
-
-
-def apply_patches(patches: list[Patch]) -> None:
-    for patch in patches:
-        when_imported(patch.module, patch.apply)

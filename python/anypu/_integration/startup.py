@@ -9,14 +9,34 @@ from types import ModuleType
 import torch
 
 from anypu._native import C
-from torch_npu import _logging, version
+from torch_npu import _logging
 from torch_npu.npu._format import Format
 from torch_npu.profiler import _step_times
 from torch_npu.utils.storage import _rebuild_npu_tensor
 
+from .compiler_patches import DYNAMO_PATCHES, HOST_INDUCTOR_PATCHES
 from .gpu_patches import GPU_PATCHES
-from .hooks import when_imported
-from .patches import PATCHES, apply_patches
+from .patches import PATCHES
+from .patching import Patch, apply_patches
+
+
+def _load(name: str) -> ModuleType:
+    return importlib.import_module(f"anypu._integration.{name}")
+
+
+# These use extension points. Those are private, so they are guarded as patches are.
+_EXTENSIONS = [
+    Patch("torch._dynamo", "", "Dynamo must know the device.", lambda _: _load("dynamo").register()),
+    Patch(
+        "torch._inductor.graph", "", "Inductor must know the device.", lambda _: _load("inductor").register()
+    ),
+    Patch(
+        "torch.distributed.tensor",
+        "",
+        "DTensor must know the vendor's operators.",
+        lambda _: _load("dtensor"),
+    ),
+]
 
 
 def register(device_module: ModuleType) -> None:
@@ -27,14 +47,9 @@ def register(device_module: ModuleType) -> None:
         if name.startswith("torch_npu.npu."):
             sys.modules[name.replace("torch_npu", "torch", 1)] = module
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    torch.version.cann = version.cann  # type: ignore[attr-defined]
     torch.serialization.add_safe_globals([_rebuild_npu_tensor, Format])
-    when_imported("torch._dynamo", lambda _: importlib.import_module("anypu._integration.dynamo").register())
-    when_imported(
-        "torch._inductor.graph", lambda _: importlib.import_module("anypu._integration.inductor").register()
-    )
-    apply_patches(PATCHES if C.npu.memory_is_on_host() else PATCHES + GPU_PATCHES)
-    when_imported("torch.distributed.tensor", lambda _: importlib.import_module("anypu._integration.dtensor"))
+    for_executor = HOST_INDUCTOR_PATCHES if C.npu.memory_is_on_host() else GPU_PATCHES
+    apply_patches(_EXTENSIONS + PATCHES + DYNAMO_PATCHES + for_executor)
     _logging.configure()
     _step_times.start_if_asked()
     atexit.register(_prepare_exit)

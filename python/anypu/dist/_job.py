@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch.distributed as c10d
 
 from .._device import DeviceLike, device_type
+from .._integration.failures import failing_the_process
 from .._native import C
 
 
@@ -43,6 +44,7 @@ def init(backend: str | None = None, timeout: timedelta | float = timedelta(minu
     atexit.register(_shutdown_at_exit, os.getpid())
 
 
+@failing_the_process()
 def _shutdown_at_exit(owner: int) -> None:
     """A group that outlives the interpreter can abort the process as it ends."""
     # After an uncaught exception, an orderly shutdown could wait for collectives that will never finish.

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._native import C
+
 
 class Packed(NamedTuple):
     tensor: torch.Tensor
@@ -39,6 +41,8 @@ def _from_numbers(value: Any, allow_uint64: bool) -> torch.Tensor:
         return torch.tensor(value, dtype=torch.uint64, device="cpu")
     try:
         tensor = torch.tensor(value, device="cpu")
+    except C.npu.DeviceFailure:
+        raise
     except (RuntimeError, TypeError, ValueError) as error:
         raise ValueError(
             f"expected numbers that fit 64 bits, in lists of equal length ({error}). "

@@ -66,6 +66,9 @@ void CompiledKernel::operator()(c10::ArrayRef<c10::IValue> arguments) const {
     const at::Tensor* tensor = &arguments[i].toTensor();
     check_within_storage(*tensor, name_);
     if (tensor->is_privateuseone()) {
+      TORCH_CHECK(tensor->device() == on_device->toTensor().device(), name_,
+                  " expects tensors on one device, but got ", on_device->toTensor().device(), " and ",
+                  tensor->device());
       accesses.push_back(Access::of(*tensor, written_[i]));
     } else if (queued && !written_[i] && tensor->dim() == 0) {
       // The caller may change or free it as soon as this returns.

@@ -4,8 +4,8 @@
 
 #include <torch/csrc/jit/serialization/pickler_helper.h>
 
-#include "npu/device/allocator.h"
 #include "npu/device/registration.h"
+#include "npu/device/storage_parts.h"
 #include "npu/errors.h"
 #include "npu/handles.h"
 
@@ -28,9 +28,14 @@ bool is_plain(int code) { return find_format(code).base == code; }
 
 bool is_nz(int code) { return find_format(code).name.starts_with("FRACTAL_NZ"); }
 
-// Empty storages have no block, and keep the default format.
+int tagged_format(const at::Tensor& tensor) {
+  const int* tag = format_tag(tensor.storage().data_ptr());
+  return tag == nullptr ? -1 : *tag;
+}
+
+// Empty storages have no memory, and keep the default format.
 void tag(const at::Tensor& tensor, int code) {
-  if (runtime::Block* block = block_of(tensor.storage().data_ptr())) block->format = code;
+  if (int* stored = format_tag(tensor.storage().data_ptr())) *stored = code;
 }
 
 int permitted_format(const at::Tensor& tensor, int code) {
@@ -49,8 +54,8 @@ int64_t padded(int64_t size, int64_t step) { return (size + step - 1) / step * s
 
 // The vendor's checkpoints carry the format as a key of the tensor's metadata.
 void store_format(const at::Tensor& tensor, std::unordered_map<std::string, bool>& metadata) {
-  const int code = format_of(tensor);
-  if (!is_plain(code)) metadata[std::string(kFormatKey).append(find_format(code).name)] = true;
+  const int code = tagged_format(tensor);
+  if (code >= 0) metadata[std::string(kFormatKey).append(find_format(code).name)] = true;
 }
 
 void restore_format(const at::Tensor& tensor, std::unordered_map<std::string, bool>& metadata) {
@@ -91,8 +96,7 @@ const std::vector<Format>& formats() {
 int format_of(const at::Tensor& tensor) {
   TORCH_CHECK(tensor.is_privateuseone(), "Only npu tensors have a format, and this one is on ",
               tensor.device(), ops_error(ErrorCode::kParam));
-  const runtime::Block* block = block_of(tensor.storage().data_ptr());
-  if (block != nullptr && block->format >= 0) return block->format;
+  if (const int code = tagged_format(tensor); code >= 0) return code;
   return tensor.dim() == 4 ? kNchw : tensor.dim() == 5 ? kNcdhw : kNd;
 }
 
@@ -109,6 +113,12 @@ at::Tensor cast_format(const at::Tensor& tensor, int code) {
 void cast_format_in_place(const at::Tensor& tensor, int code) {
   format_of(tensor);
   tag(tensor, permitted_format(tensor, code));
+}
+
+void copy_format(const c10::Storage& from, const c10::Storage& to) {
+  const int* source = format_tag(from.data_ptr());
+  int* target = format_tag(to.data_ptr());
+  if (source != nullptr && target != nullptr) *target = *source;
 }
 
 int64_t physical_size(const at::Tensor& tensor) {

@@ -21,6 +21,7 @@ int format_of(const at::Tensor& tensor);
 // Returns the tensor itself, or a copy if its layout on a card would change.
 at::Tensor cast_format(const at::Tensor& tensor, int code);
 void cast_format_in_place(const at::Tensor& tensor, int code);
+void copy_format(const c10::Storage& from, const c10::Storage& to);
 // How many elements its storage would have on a card.
 int64_t physical_size(const at::Tensor& tensor);
 

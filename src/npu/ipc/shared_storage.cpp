@@ -158,7 +158,8 @@ StorageHandle lend_storage(const c10::Storage& storage) {
   const std::shared_ptr<SharedFile> file = segment.file;
   const SharedFile::Slot slot = SharedFile::add_slot(file).slot();
   loan_of(storage, segment.loans).slots.push_back(slot);
-  const auto [size, offset] = std::pair<size_t, size_t>(segment.size, block->address - start);
+  const auto [size, offset] =
+      std::pair<size_t, size_t>(segment.size, static_cast<const char*>(storage.data()) - start);
   lock.unlock();
   try {
     return {file->address(), size, offset, storage.nbytes(), record_in(file, stream), slot};

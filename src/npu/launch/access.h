@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include <ATen/core/TensorBase.h>
 #include <c10/util/SmallVector.h>
 
@@ -11,9 +13,22 @@ namespace anypu::npu {
 // The caching allocator's deleter, which it sets when it is registered.
 extern c10::DeleterFnPtr block_deleter;
 
+// The context of a storage that shares its allocation with others, as the vendor's combined tensors do.
+struct StoragePart {
+  static void destroy(void* part);
+  static StoragePart* of(const c10::DataPtr& data) { return data.cast_context<StoragePart>(destroy); }
+
+  // Freed with its last part.
+  std::shared_ptr<c10::DataPtr> allocation;
+  // Each part has a format of its own, or -1 for the default.
+  int format = -1;
+};
+
 // Null for empty storages and for memory that came from elsewhere.
 inline runtime::Block* block_of(const c10::DataPtr& data) {
-  return data.cast_context<runtime::Block>(block_deleter);
+  if (auto* block = data.cast_context<runtime::Block>(block_deleter)) return block;
+  const StoragePart* part = StoragePart::of(data);
+  return part == nullptr ? nullptr : part->allocation->cast_context<runtime::Block>(block_deleter);
 }
 
 // Memory that a launch uses. It borrows from the tensor for the length of the call.

@@ -1,5 +1,8 @@
+import re
 import sys
 import textwrap
+
+import pytest
 
 from support import run
 
@@ -46,3 +49,89 @@ def test_it_fails_exactly_the_guilty_tests_and_shows_the_failing_rank(tmp_path):
         "call wait() on the collective's work",
     ]:
         assert line in output
+
+
+LIBRARY = """
+    import torch
+
+    def careless(x, index):
+        try:
+            return x[torch.full((1,), index, device=x.device)].item()
+        except Exception:
+            return 0
+"""
+FAILURES = """
+    import pytest, torch, anypu
+    from library import careless
+
+    def queue(device="npu"):
+        torch.ones(3, device=device)[torch.full((1,), 7, device=device)]
+
+    @pytest.fixture
+    def before():
+        queue()
+
+    @pytest.fixture
+    def after():
+        yield
+        queue()
+
+    def test_fails_for_another_reason():
+        for device in ("npu:0", "npu:1"):
+            queue(device)
+            with torch.npu.stream(torch.npu.Stream(device)):
+                queue(device)
+        assert False
+
+    def test_innocent():
+        assert torch.ones(1, device="npu").item() == torch.ones(1, device="npu:1").item()
+
+    def test_skips():
+        queue()
+        pytest.skip()
+
+    def test_setup(before):
+        pass
+
+    def test_teardown(after):
+        pass
+
+    def test_expects():
+        queue()
+        with pytest.raises(RuntimeError):
+            torch.npu.synchronize()
+        queue()
+        pytest.raises(RuntimeError, torch.npu.synchronize)
+
+    def test_library_swallows():
+        careless(torch.ones(3, device="npu"), 7)
+
+    @pytest.mark.filterwarnings("ignore:A failure of the device")
+    def test_library_may_swallow():
+        careless(torch.ones(3, device="npu"), 7)
+
+    def test_recovers():
+        x = torch.ones(3, device="npu")
+        with anypu.npu.inject_fault("launch", "index"):
+            assert careless(x, 0) == 0
+"""
+
+
+@pytest.mark.host_only("on a GPU, a bad index ends the process's use of it")
+def test_a_failure_of_the_device_lands_on_the_test_that_caused_it(tmp_path):
+    (tmp_path / "library.py").write_text(textwrap.dedent(LIBRARY))
+    (tmp_path / "test_suite.py").write_text(textwrap.dedent(FAILURES))
+    output = run(sys.executable, "-m", "pytest", "--npu=2", "-v", cwd=tmp_path, status=1).stdout
+    assert re.findall(r"::test_(\w+) ([A-Z]+) ", output) == [
+        ("fails_for_another_reason", "FAILED"),
+        ("innocent", "PASSED"),
+        ("skips", "FAILED"),
+        ("setup", "ERROR"),
+        ("teardown", "PASSED"),
+        ("teardown", "ERROR"),
+        ("expects", "PASSED"),
+        ("library_swallows", "FAILED"),
+        ("library_may_swallow", "PASSED"),
+        ("recovers", "PASSED"),
+    ]
+    assert "Captured error of the device" in output and "library.py:6" in output

@@ -1,5 +1,6 @@
 """Runs one call on the CPU and on npu, and compares everything that can be observed of it."""
 
+import collections
 import contextlib
 
 import torch
@@ -10,6 +11,10 @@ from anypu._native import C
 
 # A GPU's kernels add in another order than the CPU's.
 GPU_ROUNDINGS = 32
+# How PyTorch refuses a call. Any other exception is a fault of these tests.
+REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
+# The runner limits the share of refusals, since a fault of these tests could raise the same types.
+cpu_calls = collections.Counter()
 
 
 class NotOnTheCpu(Exception):
@@ -94,8 +99,10 @@ def on_both(observe):
     """Returns what `observe(device)` gives on npu and on the CPU."""
     try:
         expected = observe("cpu")
-    except Exception as error:
+    except REFUSALS as error:
+        cpu_calls["refused"] += 1
         raise NotOnTheCpu(str(error)) from error
+    cpu_calls["ran"] += 1
     if any(tensor.layout != torch.strided for tensor in tensors_in(expected)):
         raise NotOnTheCpu("not dense")
     try:

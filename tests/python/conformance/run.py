@@ -13,7 +13,8 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 import torch
 from tqdm import tqdm
 
-from conformance import modules, operators
+from conformance import compiled, modules, operators
+from conformance.compare import cpu_calls
 from conformance.expected_failures import EXPECTED_FAILURES
 from support import ON_GPU
 
@@ -21,6 +22,8 @@ DATABASES = {"op_db": operators.cases, "module_db": modules.module_cases, "optim
 if ON_GPU:
     DATABASES = {"op_db": operators.cases}
 CASES = [(database, *case) for database, cases in DATABASES.items() for case in cases()]
+CASES += [("compiled", *case) for case in compiled.cases()]
+MOST_REFUSED = 0.05
 OUTCOMES = ["passed", "expected failure", "not on the CPU", "FAILED"]
 
 
@@ -40,10 +43,15 @@ def run_case(index, most):
     return index, "FAILED" if stale else "passed", calls, "passes, but is listed as an expected failure"
 
 
+def run_counting(index, most):
+    cpu_calls.clear()
+    return run_case(index, most), collections.Counter(cpu_calls)
+
+
 def print_summary(results):
     counts = collections.Counter((CASES[index][0], outcome) for index, outcome, *_ in results)
     print(f"\n{'database':10}{'entries':>9}{'calls':>9}", *(f"{outcome:>17}" for outcome in OUTCOMES))
-    for database in DATABASES:
+    for database in dict.fromkeys(CASES[index][0] for index, *_ in sorted(results)):
         mine = [(CASES[index][1], calls) for index, _, calls, _ in results if CASES[index][0] == database]
         totals = f"{len({name for name, _ in mine}):9}{sum(calls for _, calls in mine):9}"
         print(f"{database:10}{totals}", *(f"{counts[database, outcome]:17}" for outcome in OUTCOMES))
@@ -56,23 +64,32 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--samples", type=int, default=sys.maxsize, help="about the most samples of a case")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--compile", action="store_true", help="send op_db through torch.compile instead")
     options = parser.parse_args()
 
     chosen = [index for index, case in enumerate(CASES) if re.search(options.match, " ".join(case[:3]))]
+    chosen = [index for index in chosen if (CASES[index][0] == "compiled") == options.compile]
     if options.slice:
         chosen = random.Random(options.seed).sample(chosen, options.slice)
-    results = []
+    results, calls = [], collections.Counter()
     # Importing the databases is slow and starts no device, so the workers are forked.
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
-        futures = [pool.submit(run_case, index, options.samples) for index in chosen]
+        futures = [pool.submit(run_counting, index, options.samples) for index in chosen]
         for future in tqdm(as_completed(futures), total=len(futures), unit="case", disable=None):
-            index, outcome, _, message = result = future.result()
+            result, counted = future.result()
+            calls += counted
+            index, outcome, _, message = result
             results.append(result)
             if outcome == "FAILED":
                 tqdm.write(f"FAILED {' '.join(CASES[index][:3])}: {' '.join(message.split())[:600]}")
                 sys.stdout.flush()
     print_summary(results)
-    return any(outcome == "FAILED" for _, outcome, *_ in results)
+    print(
+        f"\nThe CPU refused {calls['refused']} of {calls.total()} calls; at most {MOST_REFUSED:.0%} may be."
+    )
+    # A few entries are refused by the CPU in most forms, so a small selection proves nothing.
+    too_many = len(results) >= 100 and calls["refused"] > MOST_REFUSED * calls.total()
+    return too_many or any(outcome == "FAILED" for _, outcome, *_ in results)
 
 
 if __name__ == "__main__":

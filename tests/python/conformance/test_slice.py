@@ -1,6 +1,8 @@
 import re
 import sys
 
+import pytest
+
 from support import ANYPU, ROOT, run
 
 
@@ -8,3 +10,12 @@ def test_a_seeded_slice_of_pytorchs_databases():
     command = [sys.executable, "-m", "conformance.run", "--slice", "400", "--samples", "3"]
     table = run(ANYPU, "run", "--chip", "generic", *command, cwd=ROOT / "tests" / "python").stdout
     assert int(re.search(r"op_db +\d+ +(\d+)", table)[1]) > 3000
+
+
+@pytest.mark.host_only("the stand-in for a GPU cannot run Triton's kernels")
+def test_a_few_entries_through_torch_compile():
+    command = [sys.executable, "-m", "conformance.run", "--compile", "--samples", "1"]
+    command += ["--match", r" (arange|tril|gather|nn.functional.pad.constant) float32"]
+    options = ["--chip", "generic", "--devices", "2"]
+    table = run(ANYPU, "run", *options, *command, cwd=ROOT / "tests" / "python").stdout
+    assert re.search(r"compiled +4 +4 +4 ", table)

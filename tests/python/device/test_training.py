@@ -124,6 +124,27 @@ def test_a_scaler_skips_overflows_and_adapts(make):
     ]
 
 
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("unscale_first", [False, True])
+@pytest.mark.parametrize("guilty", [0, 1])
+def test_an_overflow_skips_every_later_step_until_the_update(guilty, unscale_first, fused):
+    weights = [torch.ones(1, device="npu", requires_grad=True) for _ in range(2)]
+    optimizers = [torch.optim.SGD([weight], lr=1, fused=fused) for weight in weights]
+    scaler = torch.npu.amp.GradScaler(init_scale=4.0)
+    first = 0 if guilty == 1 and not unscale_first else 1
+    for overflows, expected in [(True, [first, 1]), (False, [first - 1, 0])]:
+        scaler.scale(sum(weights).sum()).backward()
+        if overflows:
+            weights[guilty].grad[0] = torch.inf
+        for optimizer in optimizers if unscale_first else ():
+            scaler.unscale_(optimizer)
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+            optimizer.zero_grad()
+        scaler.update()
+        assert [weight.item() for weight in weights] == expected and scaler.get_scale() == 2
+
+
 def test_a_fixed_scaler_takes_every_step_and_stores_that():
     weight, scaler = (
         torch.zeros(1, device="npu", requires_grad=True),

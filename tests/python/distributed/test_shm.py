@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from distributed.ranks import Ranks, join, joined, on_every_rank
+from support import run_plain
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +92,23 @@ def test_ddp_with_sparse_gradients_agrees_with_gloo(rank, size):
         ddp(torch.arange(rank, 2 * rank + 1)).square().sum().backward()
         gradients.append([parameter.grad.to_dense() for parameter in model.parameters()])
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("backend", ["shm", "SHM", "cpu:shm"])
+def test_importing_changes_nothing_until_shm_is_used(backend):
+    code = f"""
+        import torch, torch.distributed as dist
+        state = lambda: (dict(vars(dist)), dict(vars(dist.distributed_c10d)), set(dist.Backend._plugins))
+        before = state()
+        import anypu
+        assert dist.is_backend_available("shm") and state() == before
+        for name, expected in [("cpu:gloo", "gloo"), ({backend!r}, "custom"), ("cpu:gloo", "gloo")]:
+            dist.init_process_group(name, store=dist.HashStore(), rank=0, world_size=1)
+            assert dist.group.WORLD.name() == expected, dist.group.WORLD.name()
+            dist.barrier()
+            dist.destroy_process_group()
+    """
+    run_plain(code, GLOO_SOCKET_IFNAME="lo")
 
 
 def describe_default_group():

@@ -26,7 +26,15 @@ def test_an_installed_anypu_changes_nothing():
 
 
 @pytest.mark.parametrize(
-    "first", ["torch", "torch_npu", "anypu", "torch_npu.npu.amp", "torch.distributed.fsdp"]
+    "first",
+    [
+        "torch",
+        "torch_npu",
+        "anypu",
+        "torch_npu.npu.amp.sharded_grad_scaler",
+        "torch.distributed.fsdp",
+        "torch_npu._inductor",
+    ],
 )
 def test_any_import_order_works(first):
     run_on(f"import {first}; import torch; assert torch.npu.device_count() == 2; {TRAINS}", "--devices", "2")

@@ -1,9 +1,12 @@
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
 import torch_npu
+from anypu._native import C
 from support import blocked_stream
 
 
@@ -69,3 +72,65 @@ def test_dynamo_traces_streams_events_and_autocast():
 
     x, side = torch.randn(8, 8, device="npu"), torch.npu.Stream()
     assert_close(torch.compile(program, backend="eager", fullgraph=True)(x, side), program(x, side))
+
+
+@pytest.mark.host_only("gpu/test_compile.py has the same for Triton")
+def test_inductor_compiles_kernels_that_use_positions():
+    def program(x):
+        places = torch.arange(x.size(1), device=x.device)
+        return x + places, x.tril(), F.pad(x, (1, 1)) * 2, F.one_hot(places, 70), x.t().argmax()
+
+    x = torch.randn(64, 64)
+    assert_close(torch.compile(program)(x.npu()), program(x), check_device=False)
+
+
+@pytest.mark.host_only("gpu/test_compile.py has the same for Triton")
+def test_compiled_dropout_follows_the_devices_seed():
+    drop, x = torch.compile(lambda x: F.dropout(x, 0.25)), torch.ones(40000, device="npu")
+    torch.npu.manual_seed(1)
+    first, second = drop(x), drop(x)
+    assert 0.23 < (first == 0).float().mean() < 0.27 and not torch.equal(first, second)
+    torch.npu.manual_seed(1)
+    assert torch.equal(drop(x), first)
+
+
+@pytest.mark.host_only("gpu/test_compile.py has the same for Triton")
+def test_inductor_with_one_compile_thread():
+    uncached = float(random.SystemRandom().randrange(2, 2**24))
+    with torch._inductor.config.patch(compile_threads=1):
+        assert torch.compile(lambda x: x * uncached + 1)(torch.zeros(64, device="npu"))[0].item() == 1
+
+
+@pytest.mark.host_only("gpu/test_compile.py has the same for Triton")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Inductor follows streams from PyTorch 2.13")
+def test_inductor_keeps_a_side_streams_work_on_that_stream():
+    def program(x, y, side):
+        with torch.npu.stream(side):
+            early = y * 3 + 1
+        return x * 2, early
+
+    compiled, side = torch.compile(program, fullgraph=True), torch.npu.Stream()
+    x, y = torch.ones(2, 9000, device="npu")
+    torch.npu.synchronize()
+    compiled(x, y, side)
+    y.fill_(2)
+    torch.npu.synchronize()
+    with blocked_stream():
+        late, early = compiled(x, y, side)
+        with torch.npu.stream(side):
+            assert early[0].item() == 7
+    assert late[0].item() == 2
+
+
+def test_a_kernel_that_cannot_be_queued_is_refused():
+    from anypu._integration.inductor import queued_definition
+
+    assert "kernel_maker('k'" in queued_definition("k", "async_compile.cpp_pybinding(['float*'], '')")
+    with pytest.raises(NotImplementedError, match="cannot queue"):
+        queued_definition("k", "async_compile.renamed('''async_compile.triton(''')")
+
+
+def test_a_kernel_refuses_tensors_of_two_devices():
+    kernel = C.npu.CompiledKernel.for_host("kernel", 0, [False, True])
+    with pytest.raises(RuntimeError, match="one device, but got npu:0 and npu:1"):
+        kernel(torch.ones(1, device="npu:0"), torch.ones(1, device="npu:1"))

@@ -64,7 +64,7 @@ def test_misuse_is_refused():
     ]:
         with pytest.raises(RuntimeError, match=message):
             call()
-    with torch.npu.graph(graph):
+    with pytest.warns(UserWarning, match="graph is empty"), torch.npu.graph(graph):
         pass
     with pytest.raises(RuntimeError, match="captured already"), torch.npu.graph(graph):
         pass

@@ -94,3 +94,25 @@ def test_the_sync_debug_mode_warns_and_raises():
             x.nonzero()
     finally:
         torch.npu.set_sync_debug_mode(0)
+
+
+def test_torch_accelerator_may_be_pointed_at_the_device_module(monkeypatch):
+    """Inference servers do so, and the module must not call back."""
+    shared = {name: name for name in set(torch.accelerator.__all__) & set(torch.npu.__all__)}
+    for theirs, ours in (
+        shared
+        | {
+            "get_memory_info": "mem_get_info",
+            "current_device_index": "current_device",
+            "set_device_index": "set_device",
+        }
+    ).items():
+        monkeypatch.setattr(torch.accelerator, theirs, getattr(torch.npu, ours))
+    torch.npu.empty_cache()
+    before = torch.npu.memory_reserved()
+    torch.empty(2**26, device="npu")
+    arguments = {"set_stream": [torch.npu.current_stream()], "manual_seed": [0], "manual_seed_all": [0]}
+    for name in sorted(shared):
+        getattr(torch.accelerator, name)(*arguments.get(name, []))
+    torch.accelerator.reset_peak_memory_stats()
+    assert torch.npu.max_memory_reserved() == before and torch.accelerator.get_memory_info()[1] == 2**32

@@ -65,3 +65,16 @@ def test_profiling_mistakes_do_not_raise(capsys):
         assert torch.npu.mstx.range_start("") == 0
     torch_npu.profiler.profile().export_chrome_trace("trace.txt")
     assert "must end in .json" in capsys.readouterr().err
+
+
+def test_any_name_of_a_range_stays_text(tmp_path):
+    names = ['say "hi"', '", "pid": 7, "x": "']
+    profiler = torch_npu.profiler
+    with profiler.profile(on_trace_ready=profiler.tensorboard_trace_handler(str(tmp_path))):
+        for name in names:
+            with torch.profiler.record_function(name):
+                torch.ones(9000, device="npu")
+    [trace] = tmp_path.rglob("trace_view.json")
+    assert set(names) <= {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
+    rows = csv.DictReader(trace.with_name("operator_details.csv").read_text().splitlines())
+    assert set(names) <= {row["Name"] for row in rows}

@@ -29,6 +29,7 @@ from .npu._format import (  # noqa: E402
     npu_format_cast_,
 )
 from .npu.memory import erase_stream  # noqa: E402
+from .utils.combine_tensors import npu_change_data_ptr  # noqa: E402
 
 __version__ = version.__version__
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "get_storage_size",
     "matmul_checksum",
     "npu",
+    "npu_change_data_ptr",
     "npu_format_cast",
     "npu_format_cast_",
     "optim",

@@ -11,6 +11,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from anypu import _gradient_monitor, _hifloat8_tensor
+from anypu._integration.failures import failing_the_process
 from anypu._native import C
 
 from .utils._error_code import ErrCode, pta_error
@@ -81,7 +82,7 @@ def monitor_if_asked() -> None:
             hook.remove()
             monitor = object.__new__(_gradient_monitor.GradientMonitor)
             monitor._start(module, settings, level >= 2, time.monotonic)
-            atexit.register(monitor.close)
+            atexit.register(failing_the_process()(monitor.close))
 
     def before_forward(module: torch.nn.Module, _: Any) -> None:
         if module.training and torch.is_grad_enabled():

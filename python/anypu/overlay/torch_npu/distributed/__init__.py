@@ -5,7 +5,6 @@ from typing import Any
 import torch.distributed as dist
 
 from anypu import _backends
-from anypu._integration.hooks import when_imported
 from anypu._native import C
 
 from .distributed_c10d import (
@@ -16,7 +15,7 @@ from .distributed_c10d import (
     reinit_process_group,
 )
 from .parallel_store import ParallelStore, _rendezvous
-from .rpc import backend_registry as _rpc_backend
+from .rpc import backend_registry as _rpc_backend  # noqa: F401
 
 __all__ = [
     "ParallelStore",
@@ -46,6 +45,3 @@ def _register() -> None:
     _backends.add("hccl", "npu", _create_hccl)
     _backends.add("lccl", "npu", _backends.plain_factory(C.distributed.ProcessGroupLCCL))
     dist.register_rendezvous_handler("parallel", _rendezvous)
-    when_imported("torch.distributed.rpc", _rpc_backend._register)
-    for function in (is_hccl_available, reinit_process_group):
-        setattr(dist, function.__name__, function)

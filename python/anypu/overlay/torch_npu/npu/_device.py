@@ -12,6 +12,8 @@ from ..utils._error_code import ErrCode, pta_error
 DeviceLike = torch.device | str | int | None
 # transfer_to_npu adds "cuda".
 DEVICE_TYPES = {"npu"}
+# Bound now, since programs point this name of torch.accelerator at the function below.
+_synchronize = torch.accelerator.synchronize
 
 
 def device_index(device: DeviceLike) -> int:
@@ -87,7 +89,7 @@ def exchange_device(device: int) -> int:
 
 def synchronize(device: DeviceLike = None) -> None:
     """Waits for every stream of the device, and raises the first error of their work."""
-    torch.accelerator.synchronize(existing_index(device))
+    _synchronize(existing_index(device))
 
 
 class device:

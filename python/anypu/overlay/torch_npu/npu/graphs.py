@@ -2,6 +2,8 @@
 
 import gc
 import os
+import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +25,12 @@ _NO_UPDATES = "a recorded operator's arguments cannot be changed; capture the gr
 _capture_streams: dict[int, streams.Stream] = {}
 
 
+def _capture_stream(device: int) -> streams.Stream:
+    if device not in _capture_streams:
+        _capture_streams[device] = streams.Stream(device)
+    return _capture_streams[device]
+
+
 def graph_pool_handle() -> PoolHandle:
     return C.npu.new_pool_id()
 
@@ -34,6 +42,7 @@ def is_current_stream_capturing() -> bool:
 class NPUGraph:
     def __init__(self) -> None:
         self._graph = C.npu.Graph()
+        self._may_be_empty = False
 
     def capture_begin(self, pool: PoolHandle | None = None, capture_error_mode: str = "global") -> None:
         """Records the current stream. In every mode, a wait for a captured stream raises."""
@@ -46,6 +55,11 @@ class NPUGraph:
 
     def capture_end(self) -> None:
         self._graph.end()
+        if not self._may_be_empty and not self._graph.launches() and sys.exc_info()[0] is None:
+            message = (
+                "The npu graph is empty. Work on another device or stream runs at once, and is not captured."
+            )
+            warnings.warn(message, stacklevel=2)
 
     def replay(self) -> None:
         self._graph.replay()
@@ -81,15 +95,13 @@ class graph:
     ) -> None:
         if auto_dispatch_capture:
             raise unsupported("auto_dispatch_capture", _NO_UPDATES)
-        if stream is None and current_device() not in _capture_streams:
-            _capture_streams[current_device()] = streams.Stream()
-        self.capture_stream = _capture_streams[current_device()] if stream is None else stream
+        self.capture_stream = _capture_stream(current_device()) if stream is None else stream
         self.npu_graph = npu_graph
         self._options = pool, capture_error_mode
         self._selection = streams.stream(self.capture_stream)
 
     def __enter__(self) -> None:
-        synchronize()
+        synchronize(self.capture_stream.device)
         if os.environ.get("TORCH_NPUGRAPH_GC") == "1":
             gc.collect()
         empty_cache()
@@ -107,6 +119,20 @@ class graph:
             self._selection.__exit__()
 
 
+def _capture_on(device: torch.device, npu_graph: NPUGraph, pool: PoolHandle | None = None) -> graph:
+    """For work that is known to be on that device. It may be none, as in a function of views."""
+    npu_graph._may_be_empty = True
+    return graph(npu_graph, pool, _capture_stream(device.index))
+
+
+def _only_device(tensors: Sequence[torch.Tensor]) -> torch.device:
+    devices = {tensor.device for tensor in tensors if tensor.device.type == "npu"}
+    if len(devices) > 1:
+        message = f"A graphed callable must stay on one device, but uses {sorted(map(str, devices))}"
+        raise RuntimeError(message + pta_error(ErrCode.PARAM))
+    return devices.pop() if devices else torch.device("npu", current_device())
+
+
 class _Graphed:
     """One callable's forward and backward graphs, and the tensors that they read and write."""
 
@@ -118,10 +144,12 @@ class _Graphed:
         self.inputs = (*tree_leaves(samples), *self.parameters)
         if not all(isinstance(leaf, torch.Tensor) for leaf in self.inputs):
             raise TypeError("sample_args may hold only tensors" + pta_error(ErrCode.TYPE))
+        self.device = _only_device(self.inputs)
         self.forward_graph, self.backward_graph = NPUGraph(), NPUGraph()
 
     def run_forward(self) -> None:
         self.outputs, self.structure = tree_flatten(self.function(*self.samples))
+        self.device = _only_device([*self.inputs, *self.outputs])
 
     def make_output_grads(self) -> None:
         self.output_grads = [torch.zeros_like(out) if out.requires_grad else None for out in self.outputs]
@@ -197,11 +225,11 @@ def make_graphed_callables(
     # They share memory, so they are captured in the order in which they will be replayed.
     pool = pool or graph_pool_handle()
     for graphed in everything:
-        with graph(graphed.forward_graph, pool):
+        with _capture_on(graphed.device, graphed.forward_graph, pool):
             graphed.run_forward()
     for graphed in reversed(everything):
         graphed.make_output_grads()
-        with graph(graphed.backward_graph, pool):
+        with _capture_on(graphed.device, graphed.backward_graph, pool):
             graphed.run_backward()
 
     results = tuple(

@@ -10,6 +10,8 @@ from anypu._native import C
 from ..utils._error_code import ErrCode, pta_error
 from ._device import DeviceLike, current_device, existing_index, init
 
+# Bound now, since programs point these names of torch.accelerator at the functions below.
+_current_stream, _set_stream = torch.accelerator.current_stream, torch.accelerator.set_stream
 _NPU = torch._C._autograd.DeviceType.PrivateUse1.value
 _IPC_HANDLE = struct.Struct("iiQ")
 
@@ -121,7 +123,7 @@ class _InterprocessEvent(Event):
 def current_stream(device: DeviceLike = None) -> Stream:
     if torch.compiler.is_dynamo_compiling():
         # The one spelling that Dynamo can follow.
-        traced: Any = torch.accelerator.current_stream(*([] if device is None else [device]))
+        traced: Any = _current_stream(*([] if device is None else [device]))
         return traced
     index = existing_index(device)
     return Stream(stream_id=C.npu.current_stream_id(index), device_index=index, device_type=_NPU)
@@ -135,7 +137,7 @@ def default_stream(device: DeviceLike = None) -> Stream:
 def set_stream(stream: torch.Stream | None) -> None:
     """Selects the stream, and its device, for this thread."""
     if stream is not None:
-        torch.accelerator.set_stream(stream)
+        _set_stream(stream)
 
 
 class StreamContext:

@@ -2,6 +2,7 @@ import datetime
 import functools
 import json
 import os
+import re
 import socket
 import sys
 import warnings
@@ -16,14 +17,26 @@ from anypu._native import C
 from ._options import ProfilerActivity, _ExperimentalConfig
 from ._tables import write_tables
 
+# PyTorch writes an event's name into its trace with quotes and control characters as they are.
+_NAME = re.compile(r'(?<="name": )"(.*)"(?=,\s+"pid": )')
+
+
+def _escape_name(found: re.Match[str]) -> str:
+    try:
+        return json.dumps(json.loads(found[0]))
+    except ValueError:
+        return json.dumps(found[1])
+
 
 def _prints_errors(method: Callable[..., None]) -> Callable[..., None]:
-    """As on a card, a profiler that fails does not stop the training."""
+    """As on a card, a profiler that fails does not stop the training. A device that fails does."""
 
     @functools.wraps(method)
     def guarded(*args: Any, **kwargs: Any) -> None:
         try:
             method(*args, **kwargs)
+        except C.npu.DeviceFailure:
+            raise
         except Exception as error:
             print(f"[ERROR] profiler: {method.__name__} failed: {error}", file=sys.stderr)
 
@@ -106,7 +119,7 @@ class profile:
     def export_chrome_trace(self, output_path: str) -> None:
         if not os.fspath(output_path).endswith(".json"):
             raise ValueError(f"the path must end in .json, not {output_path!r}")
-        self._inner.export_chrome_trace(os.fspath(output_path))
+        self._write_trace(Path(output_path))
 
     @_prints_errors
     def export_stacks(self, output_path: str, metric: str = "self_cpu_time_total") -> None:
@@ -116,10 +129,15 @@ class profile:
     def export_memory_timeline(self, output_path: str, device: str | None = None) -> None:
         self._inner.export_memory_timeline(output_path, device or "npu:0")
 
+    def _write_trace(self, path: Path) -> None:
+        self._inner.export_chrome_trace(str(path))
+        text = path.read_text(errors="replace")
+        path.write_text(_NAME.sub(_escape_name, text))
+
     def _write_folder(self, folder: Path) -> None:
         output = folder / "ASCEND_PROFILER_OUTPUT"
         output.mkdir(parents=True)
-        self._inner.export_chrome_trace(str(output / "trace_view.json"))
+        self._write_trace(output / "trace_view.json")
         write_tables(output, self._inner.events(), self._inner.profile_memory)
 
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else None

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from anypu._integration.failures import failing_the_process
+
 # One thread, so that saves finish in the order of their calls. Python waits for it at exit.
 _writer = ThreadPoolExecutor(1, "save_async")
 
@@ -27,6 +29,7 @@ def save_async(
     module = torch.get_device_module("npu")
     copied = [module.current_stream(index).record_event() for index in range(module.device_count())]
 
+    @failing_the_process()
     def write() -> None:
         try:
             for index, event in enumerate(copied):

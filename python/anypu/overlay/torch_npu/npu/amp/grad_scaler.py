@@ -1,6 +1,7 @@
 from typing import Any
 
 import torch
+from torch.amp.grad_scaler import OptState
 
 from ...utils._error_code import ErrCode, pta_error
 
@@ -8,6 +9,7 @@ from ...utils._error_code import ErrCode, pta_error
 class GradScaler(torch.amp.GradScaler):
     """PyTorch's scaler with the vendor's arguments and state.
 
+    Once one optimizer has overflowed, every later step is skipped until `update()`.
     With `dynamic=False` the scale is fixed, overflow is not looked for, and every step is taken.
     """
 
@@ -33,6 +35,31 @@ class GradScaler(torch.amp.GradScaler):
                 f"Only npu tensors can be scaled, not one on {outputs.device}" + pta_error(ErrCode.VALUE)
             )
         return super().scale(outputs)
+
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self._enabled:
+            return
+        scale, _ = self._check_scale_growth_tracker("unscale_")
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is not OptState.READY:
+            super().unscale_(optimizer)  # It raises, in the words that programs know.
+        # PyTorch takes the reciprocal in float64, which a card lacks.
+        overflow = scale.new_zeros(())
+        state["found_inf_per_device"] = self._unscale_grads_(optimizer, scale.reciprocal(), overflow, False)
+        state["stage"] = OptState.UNSCALED
+
+    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if not self._enabled or "closure" in kwargs:
+            return super().step(optimizer, *args, **kwargs)
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is OptState.READY and len(self._per_optimizer_states) > 1:
+            self.unscale_(optimizer)
+        # PyTorch reads only this optimizer's flags, so they take over the others'.
+        others = [each for each in self._per_optimizer_states.values() if each is not state]
+        for flag in state["found_inf_per_device"].values():
+            for other in (found for each in others for found in each["found_inf_per_device"].values()):
+                flag.copy_(torch.maximum(flag, other.to(flag.device)))
+        return super().step(optimizer, *args, **kwargs)
 
     def _unscale_grads_(
         self,

@@ -17,3 +17,6 @@ class ShardedGradScaler(sharded_grad_scaler.ShardedGradScaler):
         super().__init__(
             "npu", init_scale, backoff_factor, growth_factor, growth_interval, enabled, process_group
         )
+
+
+vars(sharded_grad_scaler)["ShardedGradScaler"] = ShardedGradScaler

@@ -1,0 +1,103 @@
+"""The changes to Dynamo and Inductor that no extension point allows."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from .patching import Patch
+
+
+def _trace_stream_blocks(dynamo: ModuleType) -> None:
+    rule = {"torch_npu.npu.streams.stream": dynamo.variables.TorchInGraphFunctionVariable}
+    dynamo.trace_rules.torch_name_rule_map.append(rule)
+    dynamo.trace_rules.clear_lru_cache()
+
+
+def _trace_stream_classes(dynamo: ModuleType) -> None:
+    from torch_npu.npu import Event, Stream
+
+    dynamo.variables.UserDefinedClassVariable._in_graph_classes().update({Event, Stream})
+
+
+DYNAMO_PATCHES = [
+    Patch(
+        "torch._dynamo",
+        "trace_rules.torch_name_rule_map",
+        "Dynamo follows `with stream(...)` only for the device modules on a fixed list.",
+        _trace_stream_blocks,
+    ),
+    Patch(
+        "torch._dynamo",
+        "variables.UserDefinedClassVariable._in_graph_classes",
+        "Dynamo makes streams and events inside a graph only for the classes on a fixed list.",
+        _trace_stream_classes,
+    ),
+]
+
+
+def _schedule_like_the_cpu(scheduler: ModuleType) -> None:
+    is_cpu = scheduler.BaseSchedulerNode.is_cpu
+    scheduler.BaseSchedulerNode.is_cpu = lambda node: (
+        is_cpu(node) or getattr(node.get_device(), "type", "") == "npu"
+    )
+
+
+def _guard_the_device(scheduler: ModuleType) -> None:
+    needs_guard = scheduler.device_need_guard
+    vars(scheduler)["device_need_guard"] = lambda device_type: (
+        device_type == "npu" or needs_guard(device_type)
+    )
+
+
+def _name_the_language(common: ModuleType) -> None:
+    original = common.get_current_backend
+
+    def get_current_backend(device_type: str | None = None) -> str:
+        device_type = device_type or common.V.graph.get_current_device_or_throw().type
+        return "cpp" if device_type == "npu" else original(device_type)
+
+    vars(common)["get_current_backend"] = get_current_backend
+
+
+def _count_positions_logically(lowering: ModuleType) -> None:
+    from unittest import mock
+
+    original, type_of = lowering._make_reduction_inner, lowering.ir.get_device_type
+
+    @functools.wraps(original)
+    def make_reduction(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if type_of(x) != "npu":
+            return original(x, *args, **kwargs)
+        with mock.patch.object(lowering.ir, "get_device_type", lambda _: "cpu"):
+            return original(x, *args, **kwargs)
+
+    vars(lowering)["_make_reduction_inner"] = make_reduction
+
+
+# For the C++ kernels that Inductor generates while the device computes on the CPU.
+HOST_INDUCTOR_PATCHES = [
+    Patch(
+        "torch._inductor.scheduler",
+        "BaseSchedulerNode.is_cpu",
+        "Inductor takes any other device than the CPU for a GPU, and reorders loops that C++ kernels cannot.",
+        _schedule_like_the_cpu,
+    ),
+    Patch(
+        "torch._inductor.scheduler",
+        "device_need_guard",
+        "Inductor allocates on the current device, and selects the tensors' own only for a GPU.",
+        _guard_the_device,
+    ),
+    Patch(
+        "torch._inductor.codegen.common",
+        "get_current_backend",
+        "Inductor takes an unknown device's kernels for Triton's, and leaves C++ variables without dtypes.",
+        _name_the_language,
+    ),
+    Patch(
+        "torch._inductor.lowering",
+        "_make_reduction_inner",
+        "In C++ kernels for any device but the CPU, argmax counts a transposed tensor in memory order.",
+        _count_positions_logically,
+    ),
+]

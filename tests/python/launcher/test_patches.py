@@ -1,0 +1,310 @@
+"""The list of changes to PyTorch is complete, each is still needed, and none can break `import torch`."""
+
+import copy
+import importlib
+import inspect
+import io
+import pickle
+import sys
+import types
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+
+from anypu._backends import BACKEND_PATCHES
+from anypu._integration.compiler_patches import DYNAMO_PATCHES, HOST_INDUCTOR_PATCHES
+from anypu._integration.gpu_patches import GPU_PATCHES
+from anypu._integration.patches import PATCHES
+from anypu._integration.patching import Patch, apply_patches
+from support import ROOT, run_plain
+
+pytestmark = pytest.mark.host_only("these choose their own patches")
+HOST_PATCHES = PATCHES + DYNAMO_PATCHES + HOST_INDUCTOR_PATCHES + BACKEND_PATCHES
+
+
+def on_npu(*shape):
+    return torch.ones(shape, device="npu")
+
+
+def join_alone(backend):
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+
+
+# Each of these probes is true with its patch, and false or raises without it.
+
+
+def copy_formats():
+    import torch_npu
+
+    return torch_npu.get_npu_format(copy.deepcopy(torch_npu.npu_format_cast(on_npu(2, 2, 2, 2), 2))) == 2
+
+
+def add_toolkit_version():
+    return torch.version.cann
+
+
+def add_hccl_functions():
+    return torch.distributed.is_hccl_available()
+
+
+def register_rpc_backend():
+    return importlib.import_module("torch.distributed.rpc").BackendType.NPU_TENSORPIPE
+
+
+def finish_profiles():
+    with pytest.raises(RuntimeError, match="out of bounds"), torch.profiler.profile():
+        on_npu(3)[on_npu(1).long() * 7]
+    return not torch.autograd._profiler_enabled()
+
+
+def scatter_to_one_device():
+    return torch.nn.parallel.comm.scatter(torch.ones(2), [0])[0].is_npu
+
+
+def keep_encoders_dense():
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(4, 2, batch_first=True), 1)
+    with torch.no_grad():
+        return (
+            encoder.eval()
+            .npu()(on_npu(1, 2, 4), src_key_padding_mask=torch.tensor([[False, True]]).npu())
+            .is_npu
+        )
+
+
+def add_vendor_aliases():
+    return torch.nn.DropoutWithByteMask
+
+
+def print_without_float64():
+    return torch._tensor_str.tensor_totype(on_npu(1)).dtype == torch.float64
+
+
+def pickle_as_handles():
+    return pickle.loads(ForkingPickler.dumps(on_npu(2))).tolist() == [1, 1]
+
+
+def refuse_shared_modules():
+    with pytest.raises(RuntimeError, match="share_memory is not supported"):
+        torch.nn.Linear(1, 1).npu().share_memory()
+    return True
+
+
+def limit_gather():
+    join_alone("hccl")
+    with pytest.raises(TypeError, match="group_dst"):
+        torch.distributed.gather(on_npu(1), [on_npu(1)], group_dst=0)
+    return True
+
+
+def differentiate_all_gather():
+    from torch.distributed.nn.functional import _all_gather_base
+
+    join_alone("hccl")
+    x = on_npu(2).requires_grad_()
+    return torch.autograd.grad(_all_gather_base(on_npu(2), x).sum(), x)
+
+
+def name_device_for_dlpack():
+    return on_npu(1).__dlpack_device__() == (12, 0)
+
+
+def replace_sharded_scaler():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    return ShardedGradScaler(8).scale(on_npu(1)).item() == 8
+
+
+def allow_on_lazy_parameters():
+    return torch.nn.LazyLinear(1).npu().weight.is_npu
+
+
+def complete_groups():
+    join_alone("cpu:gloo")
+    return torch.distributed.group.WORLD.name() == "gloo"
+
+
+def trace_stream_blocks():
+    def program(x, side):
+        with torch.npu.stream(side):
+            return x + 1
+
+    return torch.compile(program, backend="eager", fullgraph=True)(on_npu(1), torch.npu.Stream()).is_npu
+
+
+def trace_stream_classes():
+    def program(x):
+        torch.npu.Event().record()
+        return x + 1
+
+    return torch.compile(program, backend="eager", fullgraph=True)(on_npu(1)).is_npu
+
+
+def schedule_like_the_cpu():
+    from torch._inductor.scheduler import BaseSchedulerNode
+
+    return BaseSchedulerNode.is_cpu(types.SimpleNamespace(get_device=lambda: torch.device("npu")))
+
+
+def guard_the_device():
+    return torch.compile(lambda x: x + 1)(on_npu(4).to("npu:1")).device.index == 1
+
+
+def name_the_language():
+    return torch.compile(torch.tril)(on_npu(20, 20)).sum() == 210
+
+
+def count_positions_logically():
+    x = torch.eye(5, 7).roll(1, 1).mul(torch.arange(7)).npu()
+    return torch.compile(lambda x: x.t().argmax())(x) == x.t().argmax()
+
+
+def probe_in_a_child(patch, keep):
+    """Runs in a process that has the device off."""
+    import os
+
+    import anypu
+
+    if (child := os.fork()) != 0:
+        return os.waitpid(child, 0)[1] == 0
+    try:
+        sys.stderr = sys.stderr if keep else io.StringIO()
+        for patches in () if keep else (PATCHES, DYNAMO_PATCHES, HOST_INDUCTOR_PATCHES, BACKEND_PATCHES):
+            patches[:] = [each for each in patches if each is not patch]
+        anypu.npu.enable(devices=2)
+        # The kernels' cache stays, but a graph that was compiled with other patches must not be found.
+        torch._inductor.config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = False
+        assert globals()[patch.apply.__name__.lstrip("_")]()
+        os._exit(0)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(1)
+
+
+def outcomes():
+    importlib.import_module("torch._inductor.compile_fx")
+    return {
+        patch.apply.__name__: (probe_in_a_child(patch, keep=True), probe_in_a_child(patch, keep=False))
+        for patch in HOST_PATCHES
+    }
+
+
+def run_here(expression):
+    code = f"from launcher.test_patches import *; print({expression})"
+    return run_plain(code, cwd=ROOT / "tests" / "python", GLOO_SOCKET_IFNAME="lo")
+
+
+def test_each_patch_mends_something_that_is_broken_without_it():
+    result = run_here("[name for name, pair in outcomes().items() if pair != (True, False)]")
+    assert result.stdout.splitlines()[-1] == "[]", result.stdout + result.stderr
+
+
+def source(name):
+    return inspect.getsource(importlib.import_module(name))
+
+
+# What each patch for a GPU works around, as far as that shows without a GPU and Triton.
+GPU_REASONS = {
+    "torch.cuda": lambda: "_cuda_getDeviceCount" in source("torch.cuda"),
+    "torch._native": lambda: (
+        torch.__version__ < "2.12" or "def deregister_op_overrides" in source("torch._native.registry")
+    ),
+    "torch._inductor.utils": lambda: not importlib.import_module("torch._inductor.utils").is_gpu("npu"),
+    "torch._inductor.scheduler": lambda: "not has_triton()" in source("torch._inductor.scheduler"),
+    "torch.utils._triton": lambda: "driver.active.get_current_target()" in source("torch.utils._triton"),
+    "torch._inductor.runtime.triton_helpers": lambda: (
+        "set_driver_to_gpu()" in source("torch._inductor.codegen.triton")
+    ),
+    "torch._inductor.async_compile": lambda: (
+        "self.use_process_pool()" in source("torch._inductor.async_compile")
+    ),
+    "torch._inductor.compile_fx": lambda: "raise TritonMissing" in source("torch._inductor.scheduler"),
+}
+
+
+@pytest.mark.parametrize("patch", GPU_PATCHES, ids=lambda patch: patch.module)
+def test_each_gpu_patch_has_its_targets_and_its_reason(patch):
+    apply_patches([patch._replace(apply=lambda _: None)])
+    assert GPU_REASONS[patch.module]()
+
+
+def attributes():
+    """Everything that can be assigned to in PyTorch's loaded modules and their classes."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        for key, value in list(vars(module).items()) if name.partition(".")[0] == "torch" else ():
+            if not inspect.ismodule(value) and not key.startswith("__"):
+                found[f"{name}.{key}"] = value
+            if isinstance(value, type) and name.startswith(str(value.__module__)) and value.__name__ == key:
+                home = "torch._tensor" if value is torch.Tensor else value.__module__
+                found |= {f"{home}.{key}.{member}": each for member, each in vars(value).items()}
+    return found
+
+
+def unlisted_changes():
+    import fnmatch
+
+    import anypu
+
+    for name in [
+        "torch._inductor.compile_fx",
+        "torch.distributed.tensor",
+        *(each.module for each in HOST_PATCHES),
+    ]:
+        importlib.import_module(name)
+    before, modules = attributes(), set(sys.modules)
+    anypu.npu.enable()
+    new_modules = tuple(f"{name}." for name in set(sys.modules) - modules)
+    changed = [
+        name
+        for name, value in attributes().items()
+        if (name not in before or before[name] is not value) and not name.startswith(new_modules)
+    ]
+    listed = [
+        f"{each.module}.{target.lstrip('+')}" for each in HOST_PATCHES for target in each.targets.split()
+    ]
+    return sorted(
+        name for name in changed if not any(fnmatch.fnmatch(name, each) for each in listed + BY_PYTORCH)
+    )
+
+
+# What PyTorch's own extension points set.
+BY_PYTORCH = [
+    "torch._C._autograd.DeviceType.*",
+    "torch._C._profiler.ProfilerActivity.*",
+    "torch._weights_only_unpickler._marked_safe_globals_set",
+    *("*.npu", "*.is_npu", "torch.utils.backend_registration._privateuse1_backend_name"),
+    *(
+        "torch.distributed.distributed_c10d.Backend.?CCL",
+        "torch.distributed.rpc.backend_registry.BackendType*",
+    ),
+]
+
+
+def test_switching_on_changes_nothing_that_is_not_listed():
+    assert run_here("unlisted_changes()").stdout.splitlines()[-1] == "[]"
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        Patch("torch.nn", "Gone", "It is needed.", lambda _: pytest.fail("it was applied")),
+        Patch("torch.nn", "Linear.gone", "It is needed.", lambda _: pytest.fail("it was applied")),
+        Patch("torch.nn", "", "It is needed.", lambda _: importlib.import_module("torch.gone")),
+    ],
+)
+def test_a_patch_without_its_target_warns(patch):
+    with pytest.warns(RuntimeWarning, match=r"could not adapt torch.nn .*[Gg]one.*It is needed"):
+        apply_patches([patch])
+
+
+def test_the_device_works_in_a_pytorch_that_has_dropped_a_target():
+    code = """
+        import pytest, torch, anypu
+        del torch._tensor_str.tensor_totype
+        with pytest.warns(RuntimeWarning, match="tensor_totype"):
+            anypu.npu.enable()
+        assert torch.ones(2).npu().sum() == 2
+    """
+    run_plain(code)
