@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import traceback
 
 import torch
 from torch.testing import assert_close
@@ -11,7 +12,7 @@ from anypu._native import C
 
 # A GPU's kernels add in another order than the CPU's.
 GPU_ROUNDINGS = 32
-# How PyTorch refuses a call. Any other exception is a fault of these tests.
+# How PyTorch's C++ refuses a call.
 REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
 # The runner limits the share of refusals, since a fault of these tests could raise the same types.
 cpu_calls = collections.Counter()
@@ -95,11 +96,19 @@ def assert_same(actual, expected, values=True, roundings=None):
             )
 
 
+def is_refusal(error):
+    """Whether it comes from PyTorch. Any other exception is a fault of these tests."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, REFUSALS) or frame.f_globals["__name__"].startswith("torch.")
+
+
 def on_both(observe):
     """Returns what `observe(device)` gives on npu and on the CPU."""
     try:
         expected = observe("cpu")
-    except REFUSALS as error:
+    except Exception as error:
+        if not is_refusal(error):
+            raise
         cpu_calls["refused"] += 1
         raise NotOnTheCpu(str(error)) from error
     cpu_calls["ran"] += 1

@@ -254,3 +254,12 @@ def use_parallel_store(port):
 def test_parallel_store():
     with Ranks(2, npu={}) as ranks:
         assert ranks.run(use_parallel_store, free_port()) == [b"from 1", b"from 0"]
+
+
+@on_every_rank
+def test_the_vendors_premultiplied_sum(rank, size):
+    import torch_npu
+
+    tensor = ones(3)
+    dist.all_reduce(tensor, torch_npu.distributed._make_hccl_premul_sum(rank + 0.5))
+    assert tensor.tolist() == [2] * 3

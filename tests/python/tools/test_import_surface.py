@@ -51,10 +51,14 @@ def test_each_name_is_what_the_page_says():
         if status == "unsupported":
             with pytest.raises(RuntimeError, match=r"(?s)not supported by anypu: .*ERR00007"):
                 pkgutil.resolve_name(name)()
-        elif status != "absent":
-            assert not (getattr(pkgutil.resolve_name(name), "__doc__", None) or "").startswith(
-                "Unsupported"
-            ), name
+
+
+def test_each_name_that_works_has_a_test():
+    """Existing is not working. The operators and the optimizers are tested from lists of their own."""
+    words = {word for path in (ROOT / "tests").rglob("*.py") for word in re.findall(r"\w+", path.read_text())}
+    words |= set(torch_npu.optim.__all__) | set(torch_npu._operators.names())
+    claimed = [name for name, status in LISTED.items() if status in ("works", "hint")]
+    assert [name for name in claimed if name.rpartition(".")[2] not in words] == []
 
 
 def test_old_spellings_point_to_the_new_ones():
