@@ -14,6 +14,8 @@ endif()
 # nothing on.
 add_library(anypu SHARED)
 anypu_add_sources(anypu cuda_driver portable npu distributed hifloat8 corruption vendor_ops enable)
+include(../cmake/VendorOps.cmake)
+anypu_generate_vendor_ops(anypu "${PROJECT_SOURCE_DIR}/data/vendor_ops.tsv")
 target_include_directories(anypu PUBLIC "${PROJECT_SOURCE_DIR}/include")
 target_compile_definitions(anypu PRIVATE AT_PER_OPERATOR_HEADERS)
 target_include_directories(anypu SYSTEM PRIVATE "${ANYPU_TORCH_DIR}/include/kineto")

@@ -30,10 +30,12 @@ Fields fields_of(Standing& standing) {
 }
 
 Fields fields_of(Chip& chip) {
-  Fields fields{{"casts_to_float64", &chip.casts_to_float64},
+  Fields fields{{"series", &chip.series},
+                {"casts_to_float64", &chip.casts_to_float64},
                 {"has_channels_last", &chip.has_channels_last},
                 {"has_kernel_list", &chip.has_kernel_list},
                 {"always_casts_formats", &chip.always_casts_formats},
+                {"fuses_attention_dropout", &chip.fuses_attention_dropout},
                 {"memory", &chip.memory},
                 {"l2_cache", &chip.l2_cache},
                 {"cube_cores", &chip.cube_cores},

@@ -27,6 +27,8 @@ struct Chip {
   std::string_view name;
   // Other names for it, between spaces.
   std::string_view aliases;
+  // As the vendor's lists of operators name it, such as A2.
+  std::string_view series;
   bool casts_to_float64 = true;
   bool has_channels_last = true;
   // Whether an operator that kernels.tsv leaves out falls back to the CPU, and the vendor's package has its
@@ -34,6 +36,8 @@ struct Chip {
   bool has_kernel_list = false;
   // It casts to private storage formats without being allowed to.
   bool always_casts_formats = false;
+  // scaled_dot_product_attention with dropout does not keep its scores.
+  bool fuses_attention_dropout = false;
   uint64_t memory = 0;
   uint64_t l2_cache = 0;
   int cube_cores = 0;

@@ -80,6 +80,12 @@ class EngineBackend : public c10d::Backend {
     return collect(run(healthy_communicator(), std::move(job), !opts.asyncOp));
   }
 
+  // Counts a collective that is launched without a job, and gives what it runs on.
+  std::pair<CommunicatorPtr, collectives::Timeout> start_without_job() {
+    ++submitted_;
+    return {healthy_communicator(), timeout_.load()};
+  }
+
   const Rules rules_;
 
  private:

@@ -164,6 +164,16 @@ class TransferWork final : public StreamWork {
   const collectives::Mailbox::Handle transfer_;
 };
 
+struct NamedBackends {
+  std::mutex mutex;
+  std::map<std::string, c10::weak_intrusive_ptr<HcclBackend>> by_name;
+};
+
+NamedBackends& named_backends() {
+  static auto& all = *new NamedBackends();
+  return all;
+}
+
 Rules npu_rules(const char* name, chip::CollectiveRules chip::Chip::* limits) {
   TORCH_CHECK(runtime::Runtime::is_configured(), name, " needs the npu device, which is not switched on");
   return {name, npu::kNpu, npu::chip().*limits};
@@ -220,6 +230,19 @@ WorkPtr NpuBackend::post(CommunicatorPtr communicator, Job job, collectives::Mai
                                            std::move(transfer));
 }
 
+npu::RandomDraw NpuBackend::launch_in_turn(
+    const runtime::Stream& stream, npu::Launch& launch,
+    c10::function_ref<void(CommunicatorPtr, collectives::Timeout)> join) {
+  std::apply(join, start_without_job());
+  launch.kind = npu::LaunchKind::kCollective;
+  launch.tiny = false;
+  const std::lock_guard lock(stream_mutex_);
+  if (latest_end_) latest_end_->block(npu::torch_stream(stream));
+  const npu::RandomDraw draw = npu::launch(stream, launch);
+  latest_end_ = event_at_end_of(npu::torch_stream(stream));
+  return draw;
+}
+
 void NpuBackend::drain() {
   std::vector<std::shared_ptr<c10::Event>> ends;
   if (const std::lock_guard lock(stream_mutex_); latest_end_) {
@@ -240,10 +263,25 @@ HcclBackend::HcclBackend(GroupSpec spec, const Options& options)
 std::string HcclBackend::communicator_name() {
   const auto options = c10::static_intrusive_pointer_cast<Options>(getBackendOptions());
   const auto chosen = options->hccl_config.find("group_name");
-  if (chosen == options->hccl_config.end()) return getGroupUid();
-  const auto* name = std::get_if<std::string>(&chosen->second);
+  const auto* name =
+      chosen == options->hccl_config.end() ? &getGroupUid() : std::get_if<std::string>(&chosen->second);
   TORCH_CHECK_TYPE(name != nullptr, "hccl_config[\"group_name\"] must be a string");
+  const std::lock_guard lock(named_backends().mutex);
+  named_backends().by_name.insert_or_assign(
+      *name, c10::weak_intrusive_ptr<HcclBackend>(c10::intrusive_ptr<HcclBackend>::reclaim_copy(this)));
   return *name;
+}
+
+void HcclBackend::release_resources() {
+  const std::lock_guard lock(named_backends().mutex);
+  std::erase_if(named_backends().by_name,
+                [this](const auto& entry) { return entry.second._unsafe_get_target() == this; });
+}
+
+c10::intrusive_ptr<HcclBackend> HcclBackend::find(const std::string& communicator_name) {
+  const std::lock_guard lock(named_backends().mutex);
+  const auto found = named_backends().by_name.find(communicator_name);
+  return found == named_backends().by_name.end() ? nullptr : found->second.lock();
 }
 
 LcclBackend::LcclBackend(GroupSpec spec)

@@ -7,6 +7,7 @@
 #include <c10/core/Stream.h>
 
 #include "distributed/engine_backend.h"
+#include "npu/launch/launch.h"
 
 namespace anypu::distributed {
 
@@ -15,6 +16,11 @@ namespace anypu::distributed {
 class NpuBackend : public EngineBackend {
  public:
   bool supportsCoalescing() const override { return true; }
+
+  // For an operator whose work uses the engine itself. `join` hands it over, and the work is then launched as
+  // a collective, between the group's earlier calls and its later ones.
+  npu::RandomDraw launch_in_turn(const runtime::Stream& stream, npu::Launch& launch,
+                                 c10::function_ref<void(CommunicatorPtr, collectives::Timeout)> join);
 
  protected:
   using EngineBackend::EngineBackend;
@@ -50,6 +56,10 @@ class HcclBackend final : public NpuBackend {
 
   // The name by which fused operators refer to the group.
   std::string communicator_name();
+  // The living back end that last gave that name, or null. Thread-safe.
+  static c10::intrusive_ptr<HcclBackend> find(const std::string& communicator_name);
+  // The list of names must not keep the group alive.
+  void release_resources() override;
 };
 
 class LcclBackend final : public NpuBackend {

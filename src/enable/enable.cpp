@@ -25,7 +25,7 @@
 #include "npu/profiler/profiler.h"
 #include "npu/rules/enforced_rules.h"
 #include "npu/rules/observer.h"
-#include "vendor_ops/framework/registration.h"
+#include "vendor_ops/framework/registry.h"
 
 namespace anypu::npu {
 namespace {

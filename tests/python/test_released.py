@@ -9,6 +9,7 @@ import _anypu_launch._options as _options
 import pytest
 import torch
 
+from anypu._native import C
 from released import interface, stored
 from support import ROOT
 
@@ -83,22 +84,26 @@ def test_python_names_take_the_same_calls(release):
     assert problems == []
 
 
-def schema_parameters(schema):
+def schema_parameters(schema, renamed=""):
+    old, _, new = renamed.partition("=")
     return [
-        f"{'keyword_only' if each.kwarg_only else 'any'} {each.name}"
+        f"{'keyword_only' if each.kwarg_only else 'any'} {new if each.name in old.split('+') else each.name}"
         + (f"={each.default_value!r}" if each.has_default_value() else "")
         for each in schema.arguments
     ]
 
 
 def test_operators_take_the_same_calls(release):
+    # test_released_keywords makes the calls with these names.
+    old_names = {overload.name: overload.old_names for overload in C.vendor_ops.overloads()}
     problems = []
     for old in map(torch._C.parse_schema, lines(release, "operators")):
         overloads = {each.overload_name: each for each in torch._C._jit_get_schemas_for_operator(old.name)}
         if (new := overloads.get(old.overload_name)) is None:
             problems.append(f"{old} is gone")
             continue
-        reasons = list(broken_calls(schema_parameters(old), schema_parameters(new)))
+        renamed = old_names.get(f"{old.name}.{old.overload_name}".rstrip("."), "")
+        reasons = list(broken_calls(schema_parameters(old, renamed), schema_parameters(new)))
         reasons += ["the results have changed"] if len(old.returns) != len(new.returns) else []
         problems += [f"{old.name}: {reason}" for reason in reasons]
     assert problems == []

@@ -8,6 +8,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+from . import vendor_ops
 from .patching import Patch
 
 
@@ -159,6 +160,18 @@ def _finish_profiles(profiler: ModuleType) -> None:
 
 
 PATCHES = [
+    Patch(
+        "torch._ops",
+        "OpOverload.__call__ OpOverloadPacket.__call__",
+        "A schema has one name for an argument, and anypu has released other names than the vendor's.",
+        vendor_ops.accept_old_names,
+    ),
+    Patch(
+        "torch.library",
+        "Library.define",
+        "A program that defines one of the vendor's operators would fail once anypu has that name too.",
+        vendor_ops.yield_to_the_program,
+    ),
     Patch(
         "torch.storage",
         "UntypedStorage.clone",

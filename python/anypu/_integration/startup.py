@@ -14,6 +14,7 @@ from torch_npu.npu._format import Format
 from torch_npu.profiler import _step_times
 from torch_npu.utils.storage import _rebuild_npu_tensor
 
+from . import vendor_ops
 from .compiler_patches import DYNAMO_PATCHES, HOST_INDUCTOR_PATCHES
 from .gpu_patches import GPU_PATCHES
 from .patches import PATCHES
@@ -50,6 +51,7 @@ def register(device_module: ModuleType) -> None:
     torch.serialization.add_safe_globals([_rebuild_npu_tensor, Format])
     for_executor = HOST_INDUCTOR_PATCHES if C.npu.memory_is_on_host() else GPU_PATCHES
     apply_patches(_EXTENSIONS + PATCHES + DYNAMO_PATCHES + for_executor)
+    vendor_ops.allow_host_tensors_in_traces()
     _logging.configure()
     _step_times.start_if_asked()
     atexit.register(_prepare_exit)

@@ -1,98 +1,245 @@
-#include "npu/kernels/generator.h"
-#include "vendor_ops/cores/attention/problem.h"
-#include "vendor_ops/cores/attention/tiles.h"
-#include "vendor_ops/framework/operator.h"
+// Attention for training. The templates take the arguments of either direction, which share their names.
+
+#include <algorithm>
+
+#include "npu/launch/launch.h"
+#include "vendor_ops/attention/schemas.h"
+#include "vendor_ops/cores/attention/attention.h"
+#include "vendor_ops/cores/attention/layouts.h"
 
 namespace anypu::vendor_ops::attention {
 namespace {
 
-// Zero on the meta device, as with the vendor.
-int64_t count_scores(const Call& call, const Shapes& shapes) {
-  if (call.tensor("query").storage().device_type() == at::kMeta) return 0;
-  int64_t count = 0;
-  for (const Sequence& sequence : sequences_of(call, shapes)) count += sequence.queries * sequence.keys;
-  return count * shapes.heads;
-}
+// Each softmax statistic is stored this many times over.
+constexpr int64_t kStatisticCopies = 8;
+constexpr int64_t kCompressedPrefixRows = 3072;
 
-Values prepare_forward(const Call& call) {
-  const Shapes shapes(call);
-  const Tensor query = call.tensor("query");
-  const int64_t scores = count_scores(call, shapes);
-  int64_t seed = call.integer("seed");
-  int64_t offset = call.integer("offset");
-  if (call.real("keep_prob") < 1 && scores > 0) {
-    const RandomDraw draw = draw_from(default_generator(query.device().index()), nullptr);
-    seed = static_cast<int64_t>(draw.seed);
-    offset = static_cast<int64_t>(draw.offset);
+#define ANYPU_FUSION_ATTENTION_CONTRACT                                                                \
+  "query: float, key: query, value: query, pse: query, sink: float[head_num], atten_mask: bool|uint8," \
+  "unsupported('the manual rules it out': padding_mask),"
+
+// What both directions check and derive from the shapes.
+struct TrainingShapes {
+  template <typename Arguments>
+  explicit TrainingShapes(const Arguments& a) : layout(a.input_layout) {
+    for (char& letter : layout) letter = std::toupper(static_cast<unsigned char>(letter));
+    ANYPU_EXPECT(
+        layout == "BSH" || layout == "SBH" || layout == "BSND" || layout == "BNSD" || layout == "TND",
+        "input_layout must be BSH, SBH, BSND, BNSD or TND, but is '", a.input_layout, "'");
+    check_options(a.head_num, a.keep_prob, a.sparse_mode, a.softmax_layout);
+    check_inputs(a.query, a.key, a.value, a.head_num);
+    check_score_inputs(a.pse, a.atten_mask, a.sparse_mode);
   }
-  const Tensor max = allocate(query, shapes.statistics(), at::kFloat);
-  return {allocate(query, shapes.output()), max, allocate(max), allocate(query, {0}), seed, offset, scores};
+
+  bool is_packed() const { return layout == "TND"; }
+  std::string_view statistics_layout() const { return is_packed() ? "TND" : "BNSD"; }
+  c10::SymDimVector output() const {
+    return shape_in(layout, {query.batch, query.heads, query.length, value.width});
+  }
+  c10::SymDimVector statistics() const {
+    return shape_in(statistics_layout(), {query.batch, query.heads, query.length, kStatisticCopies});
+  }
+  Tensor query_heads(const Tensor& tensor) const {
+    return by_heads(tensor, layout, query.heads.expect_int());
+  }
+  Tensor key_heads(const Tensor& tensor) const { return by_heads(tensor, layout, key.heads.expect_int()); }
+
+  Softmax softmax(const Tensor& output, const Tensor& max, const Tensor& sum, std::string_view order) const {
+    const int64_t heads = query.heads.expect_int();
+    return {query_heads(output), by_heads(max, statistics_layout(), heads),
+            by_heads(sum, statistics_layout(), heads), is_packed() && order.empty()};
+  }
+
+  std::string layout;
+  Extent query, key, value;
+
+ private:
+  void check_options(int64_t heads, double keep, int64_t mode, std::string_view order) const {
+    ANYPU_EXPECT(heads > 0, "head_num must be positive, but is ", heads);
+    ANYPU_EXPECT(keep > 0 && keep <= 1, "keep_prob must be in (0, 1], but is ", keep);
+    ANYPU_EXPECT(
+        mode >= 0 &&
+            (is_packed() ? mode <= kBandInFirstSequence && mode != kPrefix : mode <= kCompressedPrefix),
+        "sparse_mode must be ", is_packed() ? "0 to 8 but not 5 for TND" : "0 to 6", ", but is ", mode);
+    ANYPU_EXPECT(order.empty() || (is_packed() && order == "TND"),
+                 "softmax_layout must be '', or 'TND' with that input_layout, but is '", order, "'");
+  }
+
+  void check_inputs(const Tensor& q, const Tensor& k, const Tensor& v, int64_t heads) {
+    expect_rank("query", q, layout);
+    expect_rank("key", k, layout);
+    expect_rank("value", v, layout);
+    query = extent_of(q, layout, heads);
+    query.heads = heads;
+    ANYPU_EXPECT(query.width > 0, "a query of shape ", q.sym_sizes(), " leaves its ", heads,
+                 " heads no width");
+    expect_shape("query", q, shape_in(layout, query));
+    key = extent_of(k, layout, 0, query.width);
+    ANYPU_EXPECT(key.heads > 0 && query.heads % key.heads == 0, "head_num, ", heads,
+                 ", must be a multiple of the key's ", key.heads, " heads");
+    value = extent_of(v, layout, key.heads);
+    expect_shape("key", k, shape_in(layout, {query.batch, key.heads, key.length, query.width}));
+    expect_shape("value", v, shape_in(layout, {query.batch, key.heads, key.length, value.width}));
+  }
+
+  // [queries, keys], or four dimensions of which the leading ones may be 1.
+  void expect_scores(const char* name, const Tensor& tensor, bool is_bias) const {
+    const auto fits = [&](int64_t dim, const c10::SymInt& size) {
+      return tensor.sym_size(dim) == size || tensor.sym_size(dim) == 1;
+    };
+    const c10::SymDimVector all{query.batch, query.heads, query.length, key.length};
+    ANYPU_EXPECT(
+        ((tensor.dim() == 2 && !is_bias) || (tensor.dim() == 4 && fits(0, all[0]) && fits(1, all[1]))) &&
+            (is_bias ? fits(-2, all[2]) : tensor.sym_size(-2) == all[2]) && tensor.sym_size(-1) == all[3],
+        name, " of shape ", tensor.sym_sizes(), " does not fit scores of shape ", c10::SymIntArrayRef(all));
+  }
+
+  void check_score_inputs(const Tensor& pse, const Tensor& mask, int64_t mode) const {
+    ANYPU_EXPECT_SUPPORTED(!pse.defined() || !is_packed(),
+                           "pse is not supported: anypu lacks its compressed form, the only one for TND");
+    if (pse.defined()) expect_scores("pse", pse, /*is_bias=*/true);
+    if (mask.defined() && is_compressed(mode)) {
+      expect_shape("atten_mask", mask,
+                   {mode == kCompressedPrefix ? kCompressedPrefixRows : kCompressedSize, kCompressedSize});
+    } else if (mask.defined() && !is_packed()) {
+      expect_scores("atten_mask", mask, /*is_bias=*/false);
+    }
+  }
+};
+
+Sequences training_sequences(const TrainingShapes& shapes, c10::IntArrayRef query_ends,
+                             c10::IntArrayRef key_ends, const Tensor& mask) {
+  const int64_t queries = shapes.query.length.expect_int(), keys = shapes.key.length.expect_int();
+  if (!shapes.is_packed()) return whole_sequences(shapes.query.batch.expect_int(), queries, keys);
+  ANYPU_EXPECT(!query_ends.empty() && query_ends.size() == key_ends.size(),
+               "TND needs actual_seq_qlen and actual_seq_kvlen, equally long and not empty");
+  size_t count = query_ends.size();
+  while (count > 0 && query_ends[count - 1] == 0 && key_ends[count - 1] == 0) --count;
+  Sequences sequences =
+      packed_sequences(lengths_from_totals("actual_seq_qlen", query_ends.slice(0, count), queries),
+                       lengths_from_totals("actual_seq_kvlen", key_ends.slice(0, count), keys));
+  for (const Sequence& sequence : sequences) {
+    ANYPU_EXPECT(!mask.defined() ||
+                     (mask.dim() == 2 && mask.size(0) >= sequence.queries && mask.size(1) >= sequence.keys),
+                 "atten_mask of shape ", mask.sizes(), " does not cover a sequence of ", sequence.queries,
+                 " queries and ", sequence.keys, " keys");
+  }
+  return sequences;
 }
 
-Values attention_gradient(const Call& call, const std::vector<Tensor>& grads) {
-  return call.call("npu::npu_fusion_attention_grad", {{"dy", grads[0]},
-                                                      {"attention_in", call.result(0)},
-                                                      {"softmax_max", call.result(1)},
-                                                      {"softmax_sum", call.result(2)},
-                                                      {"scale_value", call["scale"]},
-                                                      {"seed", call.results[4]},
-                                                      {"offset", call.results[5]},
-                                                      {"numels", call.results[6]}});
+Tensor full_mask(const auto& a) { return is_compressed(a.sparse_mode) ? Tensor() : a.atten_mask; }
+
+Sequences sequences_of(const auto& a, const TrainingShapes& shapes) {
+  Sequences sequences = training_sequences(shapes, a.actual_seq_qlen, a.actual_seq_kvlen, full_mask(a));
+  // Without a mask, attention is full whatever the other arguments say.
+  set_visible_keys(sequences, a.atten_mask.defined() ? a.sparse_mode : kMask, a.pre_tockens, a.next_tockens,
+                   a.prefix);
+  return sequences;
 }
 
-const Define kAttention({
-    .schema =
-        "npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, "
-        "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., "
-        "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, "
-        "int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, "
-        "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None, "
-        "Tensor? dropout_mask=None, int seed=0, int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, "
-        "int)",
-    .prepare = prepare_forward,
-    .compute = compute_forward,
-    .gradient = {.towards = {"query", "key", "value", "pse", "sink"},
-                 .keeps = {"query", "key", "value", "pse", "sink", "atten_mask"},
-                 .keeps_results = {0, 1, 2},
-                 .backward = attention_gradient},
-    .random = true,
+// Zero on the meta device, as with the vendor.
+int64_t count_scores(const auto& a, const TrainingShapes& shapes) {
+  if (is_abstract(a.query)) return 0;
+  int64_t count = 0;
+  for (const Sequence& sequence : sequences_of(a, shapes)) count += sequence.queries * sequence.keys;
+  return count * a.head_num;
+}
+
+Problem problem_of(const auto& a, const TrainingShapes& shapes, double scale, npu::RandomDraw numbers) {
+  return {.query = shapes.query_heads(a.query),
+          .key = shapes.key_heads(a.key),
+          .value = shapes.key_heads(a.value),
+          .sequences = sequences_of(a, shapes),
+          .scale = scale,
+          .bias = a.pse,
+          .mask = full_mask(a),
+          .bias_scale = scale,
+          .sink = a.sink,
+          .keep = a.keep_prob,
+          .numbers = numbers};
+}
+
+// Only along the batch: `head_num` and the length lists are plain numbers, which DTensor cannot divide. Under
+// dropout, ranks with equal seeds would drop the same entries of different samples.
+template <typename Arguments>
+Splits split_batch(const Arguments& a) {
+  const auto dim = static_cast<int64_t>(TrainingShapes(a).layout.find('B'));
+  if (dim < 0 || !a.prefix.empty() || a.keep_prob < 1) return {};
+  Split split{{{"query", dim}, {"key", dim}, {"value", dim}}, {dim, 0, 0}};
+  const auto has_batch = [](const Tensor& t) { return t.defined() && t.dim() == 4 && t.sym_size(0) > 1; };
+  if (has_batch(a.pse)) split.arguments.emplace_back("pse", 0);
+  if (has_batch(a.atten_mask)) split.arguments.emplace_back("atten_mask", 0);
+  if constexpr (std::is_same_v<Arguments, NpuFusionAttentionGrad>) {
+    split.arguments.insert(split.arguments.end(),
+                           {{"dy", dim}, {"attention_in", dim}, {"softmax_max", 0}, {"softmax_sum", 0}});
+    split.results = {dim, dim, dim, has_batch(a.pse) ? 0 : Split::kPartial,
+                     a.sink.defined() ? Split::kPartial : Split::kReplicated};
+  }
+  return {split};
+}
+
+const Define<NpuFusionAttention> kFusionAttention({
+    .contract = ANYPU_FUSION_ATTENTION_CONTRACT
+    "unsupported('the order of its bits is not published': dropout_mask)",
+    .prepare = [](const auto& a) -> Outputs {
+      const TrainingShapes shapes(a);
+      const Output statistics = Output::tensor(shapes.statistics(), at::kFloat);
+      return {Output::tensor(shapes.output(), a.query.scalar_type()),
+              statistics,
+              statistics,
+              Output::tensor({0}, a.query.scalar_type()),
+              Output::seed(a.seed),
+              Output::offset(a.offset),
+              Output::known(count_scores(a, shapes))};
+    },
+    .splits = split_batch,
+    .draws = [](const auto& a) { return a.keep_prob < 1 && count_scores(a, TrainingShapes(a)) > 0; },
+    .compute =
+        [](const auto& a, Results out) {
+          const TrainingShapes shapes(a);
+          attend(problem_of(a, shapes, a.scale, a.call.numbers),
+                 shapes.softmax(out[0], out[1], out[2], a.softmax_layout));
+        },
+    .gradient = R"(
+        npu_fusion_attention_grad(dy=grad[0], attention_in=result[0], softmax_max=result[1],
+                                  softmax_sum=result[2], seed=result[4], offset=result[5], numels=result[6],
+                                  scale_value=scale)
+        -> query, key, value, pse, sink)",
 });
 
-Values prepare_backward(const Call& call) {
-  const Shapes shapes(call);
-  for (const char* name : {"dy", "attention_in"}) {
-    call.floating(name);
-    call.expect_shape(name, shapes.output());
-  }
-  for (const char* name : {"softmax_max", "softmax_sum"}) {
-    call.floating(name);
-    call.expect_shape(name, shapes.statistics());
-  }
+Outputs prepare_attention_grad(const NpuFusionAttentionGrad& a) {
+  const TrainingShapes shapes(a);
+  expect_shape("dy", a.dy, shapes.output());
+  expect_shape("attention_in", a.attention_in, shapes.output());
+  expect_shape("softmax_max", a.softmax_max, shapes.statistics());
+  expect_shape("softmax_sum", a.softmax_sum, shapes.statistics());
   // A traced graph holds the meta device's zeros in place of the seed, and would drop other entries.
-  const int64_t scores = count_scores(call, shapes);
-  ANYPU_EXPECT(call, call.real("keep_prob") == 1 || scores == 0 || call.integer("numels") == scores,
+  const int64_t scores = count_scores(a, shapes);
+  ANYPU_EXPECT(a.keep_prob == 1 || scores == 0 || a.numels == scores,
                "dropout needs the seed, offset and numels that the forward call returned, but numels is ",
-               call.integer("numels"), " and not ", scores);
-  const Tensor query = call.tensor("query");
-  const Tensor pse = call.tensor("pse");
-  const Tensor sink = call.tensor("sink");
-  return {allocate(query), allocate(call.tensor("key")), allocate(call.tensor("value")),
-          pse.defined() ? allocate(pse) : Tensor(),
-          sink.defined() ? allocate(sink) : allocate(query, {0}, at::kFloat)};
+               a.numels, " and not ", scores);
+  return {Output::like(a.query), Output::like(a.key), Output::like(a.value), Output::like(a.pse),
+          a.sink.defined() ? Output::like(a.sink) : Output::tensor({0}, at::kFloat)};
 }
 
-const Define kAttentionGrad({
-    .schema =
-        "npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, "
-        "str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
-        "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, "
-        "Tensor? attention_in=None, float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, "
-        "int next_tockens=2147483647, int inner_precise=0, int seed=0, int offset=0, int numels=0, "
-        "int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, "
-        "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None) "
-        "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    .prepare = prepare_backward,
-    .compute = compute_backward,
+void compute_attention_grad(const NpuFusionAttentionGrad& a, Results out) {
+  const TrainingShapes shapes(a);
+  const npu::RandomDraw named{static_cast<uint64_t>(a.seed), static_cast<uint64_t>(a.offset)};
+  attend_backward(problem_of(a, shapes, a.scale_value, a.keep_prob < 1 ? npu::resolve(named) : named),
+                  shapes.softmax(a.attention_in, a.softmax_max.contiguous(), a.softmax_sum.contiguous(),
+                                 a.softmax_layout),
+                  shapes.query_heads(a.dy),
+                  {shapes.query_heads(out[0]), shapes.key_heads(out[1]), shapes.key_heads(out[2]), out[3],
+                   a.sink.defined() ? out[4] : Tensor()});
+}
+
+const Define<NpuFusionAttentionGrad> kFusionAttentionGrad({
+    .contract = ANYPU_FUSION_ATTENTION_CONTRACT R"(
+        dy: float, attention_in: float, softmax_max: float, softmax_sum: float,
+        attention_in = given, softmax_max = given, softmax_sum = given)",
+    .prepare = prepare_attention_grad,
+    .splits = split_batch,
+    .compute = compute_attention_grad,
 });
 
 }  // namespace

@@ -1,23 +1,10 @@
 #include <numeric>
 
 #include "vendor_ops/cores/vector/kernels.h"
-#include "vendor_ops/framework/operator.h"
+#include "vendor_ops/layers/schemas.h"
 
 namespace anypu::vendor_ops {
 namespace {
-
-// The shape of `rstd`, after checking `gamma` against the input.
-c10::SymDimVector rstd_shape(const Call& call, const char* input) {
-  const Tensor x = call.floating(input);
-  const Tensor gamma = call.floating("gamma");
-  const int64_t leading = x.dim() - gamma.dim();
-  ANYPU_EXPECT(call, gamma.dim() > 0 && leading >= 0 && x.sym_sizes().slice(leading) == gamma.sym_sizes(),
-               "the shape of gamma, ", gamma.sym_sizes(), ", must be the end of the input's, ",
-               x.sym_sizes());
-  c10::SymDimVector shape(x.sym_sizes());
-  std::fill(shape.begin() + leading, shape.end(), 1);
-  return shape;
-}
 
 Tensor mean_over(const Tensor& gamma, const Tensor& values) {
   c10::DimVector dims(gamma.dim());
@@ -25,89 +12,60 @@ Tensor mean_over(const Tensor& gamma, const Tensor& values) {
   return values.mean(dims, /*keepdim=*/true);
 }
 
-void normalize(const Call& call, const Tensor& input) {
-  const Tensor gamma = call.tensor("gamma");
-  const double epsilon = call.real("epsilon");
-  if (cpu::is_dense(input)) return cpu::rms_norm(input, gamma, epsilon, call.result(0), call.result(1));
+Tensors rms_norm(const Tensor& input, const Tensor& gamma, double epsilon) {
   const Tensor x = as_float(input);
-  call.result(1).copy_((mean_over(gamma, x * x) + epsilon).rsqrt());
-  call.result(0).copy_(x * call.result(1) * gamma);
+  const Tensor rstd = (mean_over(gamma, x * x) + epsilon).rsqrt();
+  return {x * rstd * gamma, rstd};
 }
 
-const Define kRmsNorm({
-    .schema = "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
-    .prepare = [](const Call& call) -> Values {
-      const Tensor x = call.tensor("self");
-      return {allocate(x), allocate(x, rstd_shape(call, "self"), at::kFloat)};
+const Define<NpuRmsNorm> kRmsNorm({
+    .contract = R"(gamma: float[+width], input: float[*rows, *width], split(rows)
+                   -> like(input), float32[*rows, ones(width)])",
+    .reference = [](const auto& a) { return rms_norm(a.input, a.gamma, a.epsilon); },
+    .fast = [](const auto& a,
+               Results out) { return cpu::rms_norm(a.input, a.gamma, a.epsilon, out[0], out[1]); },
+    .gradient = "npu_rms_norm_backward(dy=grad[0], rstd=result[1]) -> input, gamma",
+});
+
+// Not derived, since it must use the `rstd` that it is given.
+const Define<NpuRmsNormBackward> kRmsNormBackward({
+    .contract = R"(gamma: float[+width], input: float[*rows, *width], dy: float[*rows, *width],
+                   rstd: float[*rows, ones(width)], split(rows) -> like(input), float32[*width])",
+    .reference = [](const auto& a) -> Tensors {
+      const Tensor dy = as_float(a.dy), normed = as_float(a.input) * a.rstd, scaled = dy * a.gamma;
+      return {(scaled - normed * mean_over(a.gamma, scaled * normed)) * a.rstd,
+              (dy * normed).sum_to_size(a.gamma.sizes())};
     },
-    .compute = [](const Call& call) { normalize(call, call.tensor("self")); },
-    .gradient = {.towards = {"self", "gamma"},
-                 .keeps = {"self", "gamma"},
-                 .keeps_results = {1},
-                 .backward =
-                     [](const Call& call, const std::vector<Tensor>& grads) {
-                       return call.call("npu::npu_rms_norm_backward",
-                                        {{"dy", grads[0]}, {"rstd", call.result(1)}});
-                     }},
+    .fast =
+        [](const auto& a, Results out) {
+          return cpu::rms_norm_backward(a.dy, a.input, a.gamma, a.rstd, out[0], out[1]);
+        },
 });
 
-Values prepare_rms_norm_backward(const Call& call) {
-  const Tensor x = call.tensor("self");
-  call.expect_shape("rstd", rstd_shape(call, "self"));
-  call.expect_shape("dy", x.sym_sizes());
-  call.floating("dy");
-  call.floating("rstd");
-  return {allocate(x), allocate(x, call.tensor("gamma").sym_sizes(), at::kFloat)};
-}
-
-void compute_rms_norm_backward(const Call& call) {
-  const Tensor x = call.tensor("self");
-  const Tensor gamma = call.tensor("gamma");
-  const Tensor rstd = as_float(call.tensor("rstd"));
-  if (cpu::is_dense(x)) {
-    return cpu::rms_norm_backward(call.tensor("dy"), x, gamma, rstd, call.result(0), call.result(1));
-  }
-  const Tensor dy = as_float(call.tensor("dy"));
-  const Tensor normed = x * rstd;
-  const Tensor scaled = dy * gamma;
-  call.result(0).copy_((scaled - normed * mean_over(gamma, scaled * normed)) * rstd);
-  call.result(1).copy_((dy * normed).sum_to_size(gamma.sizes()));
-}
-
-const Define kRmsNormBackward({
-    .schema = "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)",
-    .prepare = prepare_rms_norm_backward,
-    .compute = compute_rms_norm_backward,
-});
-
-Values prepare_add_rms_norm(const Call& call) {
-  const Tensor x = call.tensor("x1");
-  call.expect_shape("x2", x.sym_sizes());
-  call.expect_same_dtype("x2", "x1");
-  return {allocate(x), allocate(x, rstd_shape(call, "x1"), at::kFloat), allocate(x)};
-}
-
-Values add_rms_norm_gradient(const Call& call, const std::vector<Tensor>& grads) {
-  if (!grads[0].defined()) return {grads[1], grads[1], c10::IValue()};
-  const Values norm = call.call("npu::npu_rms_norm_backward",
-                                {{"dy", grads[0]}, {"self", call.result(2)}, {"rstd", call.result(1)}});
-  const Tensor dx = grads[1].defined() ? norm[0].toTensor() + grads[1] : norm[0].toTensor();
+Values add_rms_norm_backward(const NpuAddRmsNorm& a, const Values& results, const Values& grads) {
+  const Tensor& through_sum = grads[2].toTensor();
+  if (!grads[0].toTensor().defined()) return {through_sum, through_sum, c10::IValue()};
+  const Values norm = a.call.call("npu::npu_rms_norm_backward",
+                                  {{"dy", grads[0]}, {"input", results[2]}, {"rstd", results[1]}});
+  const Tensor dx = through_sum.defined() ? norm[0].toTensor() + through_sum : norm[0].toTensor();
   return {dx, dx, norm[1]};
 }
 
-const Define kAddRmsNorm({
-    .schema = "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) "
-              "-> (Tensor, Tensor, Tensor)",
-    .prepare = prepare_add_rms_norm,
-    .compute =
-        [](const Call& call) {
-          normalize(call, call.result(2).copy_(call.tensor("x1")).add_(call.tensor("x2")));
+const Define<NpuAddRmsNorm> kAddRmsNorm({
+    .contract = R"(gamma: float[+width], x1: float[*rows, *width], x2: like(x1), split(rows)
+                   -> like(x1), float32[*rows, ones(width)], like(x1))",
+    .reference = [](const auto& a) -> Tensors {
+      const Tensor sum = a.x1 + a.x2;
+      const Tensors normed = rms_norm(sum, a.gamma, a.epsilon);
+      return {normed[0], normed[1], sum};
+    },
+    .fast =
+        [](const auto& a, Results out) {
+          return cpu::is_dense(out[2]) &&
+                 cpu::rms_norm(out[2].copy_(a.x1).add_(a.x2), a.gamma, a.epsilon, out[0], out[1]);
         },
-    .gradient = {.towards = {"x1", "x2", "gamma"},
-                 .from = {0, 2},
-                 .keeps = {"gamma"},
-                 .keeps_results = {1, 2},
-                 .backward = add_rms_norm_gradient},
+    .gradient = "grad[0], grad[2], gamma, result[1], result[2] -> x1, x2, gamma",
+    .backward = add_rms_norm_backward,
 });
 
 }  // namespace

@@ -1,6 +1,8 @@
+#include <array>
+
 #include <ATen/ops/mm.h>
 
-#include "vendor_ops/framework/operator.h"
+#include "vendor_ops/moe/schemas.h"
 
 namespace anypu::vendor_ops {
 namespace {
@@ -8,21 +10,23 @@ namespace {
 enum GroupType : int64_t { kUngrouped = -1, kAlongRows = 0, kAlongContraction = 2 };
 enum GroupListType : int64_t { kTotals, kSizes, kGroupAndSize };
 
-struct Group {
+struct RowGroup {
   int64_t index;
   int64_t begin;
   int64_t size;
 };
 
 struct GroupedMatmul {
-  explicit GroupedMatmul(const Call& call)
-      : x(call.tensors("x")),
-        weight(call.tensors("weight")),
-        bias(call.tensors("bias")),
-        list(call["group_list"]),
-        one_output(call.integer("split_item") >= 2),
-        type(call.integer("group_type", list.isNone() ? kUngrouped : kAlongRows)),
-        list_type(one_output ? call.integer("group_list_type") : kTotals) {}
+  // The two overloads differ in whether `group_list` is a tensor.
+  template <typename Arguments>
+  explicit GroupedMatmul(const Arguments& a)
+      : x(a.x),
+        weight(a.weight),
+        bias(a.bias),
+        list(a.call.argument("group_list")),
+        one_output(a.split_item >= 2),
+        type(a.group_type.value_or(list.isNone() ? kUngrouped : kAlongRows)),
+        list_type(one_output ? a.group_list_type.value_or(kTotals) : kTotals) {}
 
   bool stacked() const { return weight.size() == 1 && weight[0].dim() == 3; }
   // Whether the groups are parts of one `x`.
@@ -44,7 +48,7 @@ struct GroupedMatmul {
   int64_t list_type;
 };
 
-std::vector<Group> read_groups(const GroupedMatmul& matmul) {
+std::vector<RowGroup> read_groups(const GroupedMatmul& matmul) {
   std::vector<int64_t> values;
   if (matmul.list.isTensor()) {
     const Tensor list = matmul.list.toTensor().to(at::kCPU, at::kLong).contiguous();
@@ -55,7 +59,7 @@ std::vector<Group> read_groups(const GroupedMatmul& matmul) {
   const int64_t length = matmul.x[0].size(matmul.type == kAlongContraction ? 1 : 0);
   const bool pairs = matmul.list_type == kGroupAndSize;
   const int64_t count = std::ssize(values) / (pairs ? 2 : 1);
-  std::vector<Group> groups;
+  std::vector<RowGroup> groups;
   for (int64_t i = 0, begin = 0; i < count; ++i) {
     const int64_t value = values[pairs ? 2 * i + 1 : i];
     const int64_t base = matmul.list_type == kTotals ? begin : 0;
@@ -70,98 +74,76 @@ std::vector<Group> read_groups(const GroupedMatmul& matmul) {
   return groups;
 }
 
-void check_grouping(const Call& call, const GroupedMatmul& matmul) {
-  call.expect_absent({"scale", "offset", "antiquant_scale", "antiquant_offset", "per_token_scale",
-                      "activation_input", "activation_quant_scale", "activation_quant_offset", "x_dtype",
-                      "weight_dtype", "scale_dtype", "per_token_scale_dtype"},
-                     "anypu lacks the quantized forms");
-  ANYPU_EXPECT_SUPPORTED(call, call.integer("act_type") == 0, "act_type belongs to the quantized forms");
-  ANYPU_EXPECT(call, !matmul.x.empty() && !matmul.weight.empty(), "x and weight must not be empty");
-  const int64_t split = call.integer("split_item");
-  ANYPU_EXPECT(call, split >= 0 && split <= 3, "split_item must be 0, 1, 2 or 3, but is ", split);
-  const bool may_omit_type = call.schema->overload_name() == "List";
-  ANYPU_EXPECT(
-      call,
-      (may_omit_type || !call["group_type"].isNone()) &&
-          (matmul.type == kUngrouped || matmul.type == kAlongRows || matmul.type == kAlongContraction),
-      "group_type must be -1, 0 or 2, but is ", call["group_type"]);
-  ANYPU_EXPECT(call, matmul.list_type >= kTotals && matmul.list_type <= kGroupAndSize,
+void check_grouping(const GroupedMatmul& matmul) {
+  ANYPU_EXPECT(!matmul.x.empty() && !matmul.weight.empty(), "x and weight must not be empty");
+  ANYPU_EXPECT(matmul.list_type >= kTotals && matmul.list_type <= kGroupAndSize,
                "group_list_type must be 0, 1 or 2, but is ", matmul.list_type);
   if (matmul.list.isNone()) return;
-  ANYPU_EXPECT(call, matmul.type != kUngrouped, "group_type=-1 takes no group_list");
+  ANYPU_EXPECT(matmul.type != kUngrouped, "group_type=-1 takes no group_list");
   const bool pairs = matmul.list_type == kGroupAndSize;
   if (matmul.list.isTensor()) {
-    const Tensor list = call.indices("group_list");
-    ANYPU_EXPECT(call, pairs ? list.dim() == 2 && list.sym_size(1) == 2 : list.dim() == 1,
-                 "group_list must be ", pairs ? "[groups, 2]" : "[groups]", ", but is ", list.sym_sizes());
+    const Tensor list = matmul.list.toTensor();
+    ANYPU_EXPECT(pairs ? list.dim() == 2 && list.sym_size(1) == 2 : list.dim() == 1, "group_list must be ",
+                 pairs ? "[groups, 2]" : "[groups]", ", but is ", list.sym_sizes());
   }
-  ANYPU_EXPECT(call, !pairs || (matmul.list.isTensor() && matmul.type == kAlongRows),
+  ANYPU_EXPECT(!pairs || (matmul.list.isTensor() && matmul.type == kAlongRows),
                "group_list_type=2 needs a tensor and group_type=0");
 }
 
-void check_factors(const Call& call, const GroupedMatmul& matmul) {
-  const at::ScalarType dtype = matmul.x[0].scalar_type();
-  ANYPU_EXPECT_OR(kType, call, dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16,
-                  "x must be float16, bfloat16 or float32, but is ", dtype);
+void check_factors(const GroupedMatmul& matmul) {
   if (matmul.type == kAlongContraction) {
-    ANYPU_EXPECT(call,
-                 matmul.one_output && matmul.splits_x() && matmul.weight.size() == 1 && !matmul.stacked() &&
+    ANYPU_EXPECT(matmul.one_output && matmul.splits_x() && matmul.weight.size() == 1 && !matmul.stacked() &&
                      matmul.bias.empty(),
                  "group_type=2 takes one x, one 2-D weight, a group_list, no bias and split_item 2 or 3");
   } else {
     const c10::SymInt groups = matmul.splits_x() ? matmul.listed_groups() : std::ssize(matmul.x);
-    ANYPU_EXPECT(call, groups == matmul.weights(), "there are ", groups, " groups but ", matmul.weights(),
+    ANYPU_EXPECT(groups == matmul.weights(), "there are ", groups, " groups but ", matmul.weights(),
                  " weights");
   }
-  ANYPU_EXPECT(call, matmul.bias.empty() || matmul.bias.size() == matmul.weight.size(),
+  ANYPU_EXPECT(matmul.bias.empty() || matmul.bias.size() == matmul.weight.size(),
                "bias must hold one tensor for each in weight");
   for (size_t i = 0; i < std::max(matmul.x.size(), matmul.weight.size()); ++i) {
     const Tensor& x = matmul.x[std::min(i, matmul.x.size() - 1)];
     const Tensor& weight = matmul.weight[std::min(i, matmul.weight.size() - 1)];
-    ANYPU_EXPECT_OR(kType, call, x.scalar_type() == dtype && weight.scalar_type() == dtype,
-                    "x and weight must share one dtype, but found ", x.scalar_type(), " and ",
-                    weight.scalar_type());
-    ANYPU_EXPECT(call,
-                 (x.dim() == 2 || (x.dim() > 2 && !matmul.one_output && !matmul.splits_x())) &&
+    ANYPU_EXPECT((x.dim() == 2 || (x.dim() > 2 && !matmul.one_output && !matmul.splits_x())) &&
                      (weight.dim() == 2 || matmul.stacked()) && x.sym_size(-1) == weight.sym_size(-2),
                  "cannot multiply x of shape ", x.sym_sizes(), " by a weight of shape ", weight.sym_sizes());
-    ANYPU_EXPECT(call, !matmul.one_output || weight.sym_size(-1) == matmul.weight[0].sym_size(-1),
+    ANYPU_EXPECT(!matmul.one_output || weight.sym_size(-1) == matmul.weight[0].sym_size(-1),
                  "for one output, all weights must be equally wide");
     if (i >= matmul.bias.size()) continue;
     c10::SymDimVector shape(weight.sym_sizes());
     shape.erase(shape.end() - 2);
-    ANYPU_EXPECT(call, matmul.bias[i].sym_sizes() == c10::SymIntArrayRef(shape), "bias must have the shape ",
+    ANYPU_EXPECT(matmul.bias[i].sym_sizes() == c10::SymIntArrayRef(shape), "bias must have the shape ",
                  c10::SymIntArrayRef(shape), ", but has ", matmul.bias[i].sym_sizes());
   }
 }
 
-Values prepare_grouped_matmul(const Call& call) {
-  const GroupedMatmul matmul(call);
-  check_grouping(call, matmul);
-  check_factors(call, matmul);
+Outputs products_of(const GroupedMatmul& matmul, std::optional<int64_t> dtype_code) {
+  check_grouping(matmul);
+  check_factors(matmul);
   const Tensor& x = matmul.x[0];
-  const auto dtype = call["output_dtype"].isNone() ? x.scalar_type() : call.dtype("output_dtype");
+  const auto dtype = dtype_code ? torch_dtype(*dtype_code, "output_dtype") : x.scalar_type();
   const auto width = [&](int64_t group) { return matmul.weight[matmul.stacked() ? 0 : group].sym_size(-1); };
-  std::vector<Tensor> outputs;
+  Outputs outputs;
   if (matmul.type == kAlongContraction) {
-    outputs.push_back(allocate(x, {matmul.listed_groups(), x.sym_size(0), width(0)}, dtype));
+    outputs.push_back(Output::tensor({matmul.listed_groups(), x.sym_size(0), width(0)}, dtype));
   } else if (matmul.one_output) {
     c10::SymInt rows = 0;
     for (const Tensor& part : matmul.x) rows += part.sym_size(0);
-    outputs.push_back(allocate(x, {rows, width(0)}, dtype));
+    outputs.push_back(Output::tensor({rows, width(0)}, dtype));
   } else if (matmul.splits_x()) {
     // The only form whose shapes depend on values, so a tensor list makes it wait for the stream.
-    for (const Group& group : read_groups(matmul)) {
-      outputs.push_back(allocate(x, {group.size, width(group.index)}, dtype));
+    for (const RowGroup& group : read_groups(matmul)) {
+      outputs.push_back(Output::tensor({group.size, width(group.index)}, dtype));
     }
   } else {
     for (const Tensor& part : matmul.x) {
       c10::SymDimVector shape(part.sym_sizes());
       shape.back() = width(std::ssize(outputs));
-      outputs.push_back(allocate(x, shape, dtype));
+      outputs.push_back(Output::tensor(shape, dtype));
     }
   }
-  return {outputs};
+  return {Output::list(std::move(outputs))};
 }
 
 void multiply_into(Tensor output, const Tensor& x, const Tensor& weight, const Tensor& bias) {
@@ -173,9 +155,7 @@ void multiply_into(Tensor output, const Tensor& x, const Tensor& weight, const T
   output.copy_(bias.defined() ? product + bias : product);
 }
 
-void compute_grouped_matmul(const Call& call) {
-  const GroupedMatmul matmul(call);
-  const std::vector<Tensor> outputs = call.results[0].toTensorVector();
+void multiply_groups(const GroupedMatmul& matmul, Results outputs) {
   if (matmul.type == kAlongContraction) {
     for (const auto [index, begin, size] : read_groups(matmul)) {
       multiply_into(outputs[0][index], matmul.x[0].narrow(1, begin, size),
@@ -200,28 +180,35 @@ void compute_grouped_matmul(const Call& call) {
   if (matmul.one_output) outputs[0].slice(0, done).zero_();
 }
 
-#define ANYPU_GROUPED_MATMUL_ARGUMENTS(list_type)                                                       \
-  "(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, Tensor[]? offset=None, " \
-  "Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None, Tensor[]? "                         \
-  "per_token_scale=None, " list_type                                                                    \
-  " group_list=None, Tensor[]? activation_input=None, Tensor[]? activation_quant_scale=None, "          \
-  "Tensor[]? activation_quant_offset=None, int? split_item=0, int? group_type=None, "                   \
-  "int? group_list_type=0, int? act_type=0, "
+// Along any matrix dimension that is not grouped.
+Splits split_matrices(const GroupedMatmul& matmul) {
+  if (matmul.x.size() > 1 || matmul.weight.size() > 1 || !matmul.bias.empty() || matmul.x[0].dim() != 2)
+    return {};
+  if (matmul.type == kAlongContraction) return {{{{"weight", 1}}, {2}}, {{{"x", 0}}, {1}}};
+  const int64_t last = matmul.weight[0].dim() - 1;
+  return {{{{"weight", last}}, {1}}, {{{"x", 1}, {"weight", last - 1}}, {Split::kPartial}}};
+}
 
-const Define kGroupedMatmul({
-    .schema = "npu_grouped_matmul" ANYPU_GROUPED_MATMUL_ARGUMENTS("Tensor?")  //
-    "int[]? tuning_config=None, int? output_dtype=None, int? x_dtype=None, int? weight_dtype=None, "
-    "int? scale_dtype=None, int? per_token_scale_dtype=None) -> Tensor[]",
-    .prepare = prepare_grouped_matmul,
-    .compute = compute_grouped_matmul,
-});
+template <typename Arguments>
+Operator<Arguments> grouped_matmul(const char* contract) {
+  return {.contract = contract,
+          .prepare = [](const Arguments& a) { return products_of(GroupedMatmul(a), a.output_dtype); },
+          .splits = [](const Arguments& a) { return split_matrices(GroupedMatmul(a)); },
+          .compute = [](const Arguments& a, Results out) { multiply_groups(GroupedMatmul(a), out); }};
+}
 
-const Define kGroupedMatmulList({
-    .schema = "npu_grouped_matmul.List" ANYPU_GROUPED_MATMUL_ARGUMENTS("int[]?")  //
-    "ScalarType? output_dtype=None) -> Tensor[]",
-    .prepare = prepare_grouped_matmul,
-    .compute = compute_grouped_matmul,
-});
+#define ANYPU_GROUPED_MATMUL_CONTRACT                                                                \
+  "unsupported('anypu lacks the quantized forms': scale, offset, antiquant_scale, antiquant_offset," \
+  "per_token_scale, activation_input, activation_quant_scale, activation_quant_offset, act_type),"   \
+  "x: float, x: x, weight: x, split_item = 0|1|2|3|None,"
+
+const Define<NpuGroupedMatmul> kGroupedMatmul(grouped_matmul<NpuGroupedMatmul>(ANYPU_GROUPED_MATMUL_CONTRACT
+                                                                               R"(
+    unsupported('anypu lacks the quantized forms': x_dtype, weight_dtype, scale_dtype, per_token_scale_dtype),
+    group_list: index, group_type = -1|0|2)"));
+
+const Define<NpuGroupedMatmulList> kGroupedMatmulList(
+    grouped_matmul<NpuGroupedMatmulList>(ANYPU_GROUPED_MATMUL_CONTRACT "group_type = -1|0|2|None"));
 
 }  // namespace
 }  // namespace anypu::vendor_ops

@@ -1,6 +1,5 @@
-#include <ATen/ops/arange.h>
-
-#include "vendor_ops/framework/operator.h"
+#include "vendor_ops/cores/routing.h"
+#include "vendor_ops/moe/schemas.h"
 
 namespace anypu::vendor_ops {
 namespace {
@@ -8,116 +7,73 @@ namespace {
 constexpr int64_t kMaxExperts = 10240;
 enum CountForm : int64_t { kRunningTotals, kCounts, kExpertAndCount };
 
-struct Routing {
-  explicit Routing(const Call& call)
-      : experts(call.integer("expert_num")),
-        capacity(call.integer("expert_capacity")),
-        padded(call.integer("drop_pad_mode") == 1),
-        count_form(call.integer("expert_tokens_num_type")) {
-    const std::vector<int64_t> range = call.integers("active_expert_range");
-    ANYPU_EXPECT(call, range.empty() || range.size() == 2, "active_expert_range must be [start, end]");
-    const int64_t limit = experts > 0 ? experts : kMaxExperts;
+struct ActiveExperts {
+  explicit ActiveExperts(const NpuMoeInitRoutingV2& a) {
+    const std::vector<int64_t>& range = a.active_expert_range;
+    ANYPU_EXPECT(range.empty() || range.size() == 2, "active_expert_range must be [start, end]");
+    const int64_t limit = a.expert_num > 0 ? a.expert_num : kMaxExperts;
     start = range.empty() ? 0 : range[0];
     end = range.empty() ? limit : range[1];
-    ANYPU_EXPECT(call, 0 <= start && start < end && end <= limit, "active_expert_range [", start, ", ", end,
+    ANYPU_EXPECT(0 <= start && start < end && end <= limit, "active_expert_range [", start, ", ", end,
                  ") must lie within the ", limit, " experts");
-    counted = experts > 0 || !range.empty() ? end - start : 0;
+    counted = a.expert_num > 0 || !range.empty() ? end - start : 0;
   }
 
-  int64_t experts;
-  int64_t capacity;
-  bool padded;
-  int64_t count_form;
   int64_t start;
   int64_t end;
   int64_t counted;
 };
 
-Values prepare_routing(const Call& call) {
-  const Tensor x = call.tensor("x");
-  if (x.scalar_type() != at::kChar) call.floating("x");
-  const Tensor choices = call.indices("expert_idx");
-  ANYPU_EXPECT(call, x.dim() == 2 && choices.dim() == 2 && x.sym_size(0) == choices.sym_size(0),
-               "x must be [tokens, width] and expert_idx [tokens, choices], but they are ", x.sym_sizes(),
-               " and ", choices.sym_sizes());
-  ANYPU_EXPECT_SUPPORTED(call, call.integer("quant_mode") == -1, "anypu lacks the quantized modes");
-  call.expect_absent({"offset", "x_dtype"}, "anypu lacks the quantized modes");
-  if (call.tensor("scale").defined()) call.expect_shape("scale", {x.sym_size(0)});
-  for (const char* name : {"drop_pad_mode", "row_idx_type"}) {
-    ANYPU_EXPECT(call, call.integer(name) == 0 || call.integer(name) == 1, name, " must be 0 or 1");
-  }
-  const Routing routing(call);
-  ANYPU_EXPECT(call, routing.count_form >= kRunningTotals && routing.count_form <= kExpertAndCount,
-               "expert_tokens_num_type must be 0, 1 or 2");
-  const bool pairs = routing.count_form == kExpertAndCount;
-  ANYPU_EXPECT(call,
-               routing.experts > 0 || !(routing.padded || pairs ||
-                                        (call.flag("expert_tokens_num_flag") && routing.counted == 0)),
+Outputs prepare_routing(const NpuMoeInitRoutingV2& a) {
+  const ActiveExperts active(a);
+  const bool padded = a.drop_pad_mode == 1, pairs = a.expert_tokens_num_type == kExpertAndCount;
+  ANYPU_EXPECT(a.expert_num > 0 || !(padded || pairs || (a.expert_tokens_num_flag && active.counted == 0)),
                "expert_num is required to count or pad the experts");
-  ANYPU_EXPECT(call, !routing.padded || (routing.capacity > 0 && call.integer("row_idx_type") == 0),
+  ANYPU_EXPECT(!padded || (a.expert_capacity > 0 && a.row_idx_type == 0),
                "drop_pad_mode=1 needs a positive expert_capacity and row_idx_type=0");
 
-  c10::SymInt rows = choices.sym_numel();
-  if (call.integer("active_num") > 0) rows = rows.min(call.integer("active_num"));
-  if (routing.padded) rows = routing.experts * routing.capacity;
-  return {routing.padded ? allocate(x, {routing.experts, routing.capacity, x.sym_size(1)})
-                         : allocate(x, {rows, x.sym_size(1)}),
-          allocate(x, {choices.sym_numel()}, at::kInt),
-          pairs ? allocate(x, {routing.experts, 2}, at::kLong) : allocate(x, {routing.counted}, at::kLong),
-          allocate(x, {rows}, at::kFloat)};
+  const c10::SymInt choices = a.expert_idx.sym_numel(), width = a.x.sym_size(1);
+  c10::SymInt rows = a.active_num > 0 ? choices.min(a.active_num) : choices;
+  if (padded) rows = a.expert_num * a.expert_capacity;
+  return {padded ? Output::tensor({a.expert_num, a.expert_capacity, width}, a.x.scalar_type())
+                 : Output::tensor({rows, width}, a.x.scalar_type()),
+          Output::tensor({choices}, at::kInt),
+          pairs ? Output::tensor({a.expert_num, 2}, at::kLong) : Output::tensor({active.counted}, at::kLong),
+          Output::tensor({rows}, at::kFloat)};
 }
 
-void write_counts(const Routing& routing, const Tensor& counts, const Tensor& result) {
-  if (routing.count_form != kExpertAndCount) {
-    result.copy_((routing.count_form == kCounts ? counts : counts.cumsum(0)).narrow(0, 0, routing.counted));
+void write_counts(const ActiveExperts& active, int64_t form, const Tensor& counts, const Tensor& result) {
+  if (form != kExpertAndCount) {
+    result.copy_((form == kCounts ? counts : counts.cumsum(0)).narrow(0, 0, active.counted));
     return;
   }
   const Tensor used = counts.nonzero().squeeze(1);
   const Tensor listed = result.zero_().narrow(0, 0, used.size(0));
-  listed.select(1, 0).copy_(used + routing.start);
+  listed.select(1, 0).copy_(used + active.start);
   listed.select(1, 1).copy_(counts.take(used));
 }
 
-void compute_routing(const Call& call) {
-  const Routing routing(call);
-  const Tensor choices = call.tensor("expert_idx");
-  const int64_t range = routing.end - routing.start;
-  const Tensor shifted = choices.flatten().to(at::kLong) - routing.start;
-  // Inactive choices sort last.
-  const Tensor keys = shifted.masked_fill((shifted < 0) | (shifted >= range), range);
-  const Tensor counts = keys.bincount({}, range + 1).narrow(0, 0, range);
-  write_counts(routing, counts, call.result(2));
+void compute_routing(const NpuMoeInitRoutingV2& a, Results out) {
+  const ActiveExperts active(a);
+  const auto capacity = a.drop_pad_mode == 1 ? std::optional(a.expert_capacity) : std::nullopt;
+  const auto [choices, rows, counts] = routing::assign_rows(a.expert_idx, active.start, active.end, capacity);
+  write_counts(active, a.expert_tokens_num_type, counts, out[2]);
+  const bool inverse = a.row_idx_type == 0;
+  out[1].fill_(-1).index_copy_(0, inverse ? choices : rows, (inverse ? rows : choices).to(at::kInt));
 
-  const int64_t active = counts.sum().item<int64_t>();
-  Tensor order = keys.argsort(/*stable=*/true, 0, /*descending=*/false).narrow(0, 0, active);
-  Tensor rows = at::arange(active, order.options());
-  if (routing.padded) {
-    const Tensor experts = keys.take(order);
-    const Tensor places = rows - (counts.cumsum(0) - counts).take(experts);
-    const Tensor fits = places < routing.capacity;
-    rows = ((experts + routing.start) * routing.capacity + places).masked_select(fits);
-    order = order.masked_select(fits);
-  }
-  const bool inverse = call.integer("row_idx_type") == 0;
-  call.result(1).fill_(-1).index_copy_(0, inverse ? order : rows, (inverse ? rows : order).to(at::kInt));
-
-  const int64_t written = std::min(rows.size(0), call.result(3).size(0));
-  const Tensor sources = order.narrow(0, 0, written).floor_divide(std::max<int64_t>(1, choices.size(1)));
-  rows = rows.narrow(0, 0, written);
-  call.result(0).zero_().flatten(0, -2).index_copy_(0, rows, call.tensor("x").index_select(0, sources));
-  call.result(3).zero_();
-  if (const Tensor scale = call.tensor("scale"); scale.defined()) {
-    call.result(3).index_copy_(0, rows, as_float(scale).take(sources));
-  }
+  const int64_t written = std::min(rows.size(0), out[3].size(0));
+  const Tensor places = rows.narrow(0, 0, written), sources = choices.narrow(0, 0, written);
+  const int64_t per_token = a.expert_idx.size(1);
+  out[0].zero_().flatten(0, -2).index_copy_(0, places, routing::tokens_of(a.x, sources, per_token));
+  out[3].zero_();
+  if (a.scale.defined())
+    out[3].index_copy_(0, places, routing::tokens_of(as_float(a.scale), sources, per_token));
 }
 
-const Define kInitRouting({
-    .schema =
-        "npu_moe_init_routing_v2(Tensor x, Tensor expert_idx, *, Tensor? scale=None, Tensor? offset=None, "
-        "int active_num=-1, int expert_capacity=-1, int expert_num=-1, int drop_pad_mode=0, "
-        "int expert_tokens_num_type=0, bool expert_tokens_num_flag=False, int quant_mode=-1, "
-        "int[2] active_expert_range=[], int row_idx_type=0, int? x_dtype=None) "
-        "-> (Tensor, Tensor, Tensor, Tensor)",
+const Define<NpuMoeInitRoutingV2> kInitRouting({
+    .contract = R"(x: float|int8[tokens, width], expert_idx: index[tokens, choices], scale: any[tokens],
+                   unsupported('anypu lacks the quantized modes': quant_mode, offset, x_dtype),
+                   drop_pad_mode = 0|1, row_idx_type = 0|1, expert_tokens_num_type = 0|1|2)",
     .prepare = prepare_routing,
     .compute = compute_routing,
 });

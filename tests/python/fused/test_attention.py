@@ -6,7 +6,7 @@ import torch
 
 import torch_npu
 from fused.checking import FLOATS, assert_near, check, leaf, on_npu
-from support import run_on
+from support import ROOT, run_on
 from torch_npu import npu_fusion_attention
 
 COMPRESSED = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
@@ -193,3 +193,71 @@ def test_long_bfloat16_sequences_which_may_take_pytorchs_kernel(layout, causal):
         return npu_fusion_attention(*map(arrange, inputs), 4, layout, scale=0.25, **mask)[0]
 
     check(fused, lambda *inputs: arrange(attend(*inputs, COMPRESSED[:260, :260] & causal, 0.25)[0]), q, k, v)
+
+
+def scaled_dot_product(q, k, v, **options):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=0.4, **options)
+
+
+def fusion(q, k, v):
+    return npu_fusion_attention(q, k, v, 2, "BNSD", keep_prob=0.6)[0]
+
+
+def assert_replays_drop_anew(attention):
+    """With identity values the output is the weights that were kept, which then must give the gradient."""
+    q, k, grad = torch.randn(3, 1, 2, 16, 16, device="npu")
+    v = torch.eye(16, device="npu").repeat(1, 2, 1, 1).requires_grad_()
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        weights = attention(q, k, v)
+        (dv,) = torch.autograd.grad(weights, v, grad)
+    torch.manual_seed(3)
+    replays = []
+    for _ in range(2):
+        graph.replay()
+        replays.append(weights.detach().clone())
+        assert_near(dv, weights.detach().cpu().double().mT @ grad.cpu().double())
+    assert not replays[0].eq(0).equal(replays[1].eq(0))
+    torch.manual_seed(3)
+    assert all(attention(q, k, v).equal(replay) for replay in replays)
+
+
+def test_each_replay_drops_other_entries_and_so_does_its_gradient():
+    assert_replays_drop_anew(fusion)
+
+
+def check_scaled_dot_product_with_dropout():
+    heads = torch.ones(1, 4, 1024, 16, device="npu", requires_grad=True)
+    torch.npu.reset_peak_memory_stats()
+    for mask in (None, torch.ones(1, 1024, dtype=torch.bool, device="npu")):
+        scaled_dot_product(heads, heads, heads, attn_mask=mask).sum().backward()
+    assert torch.npu.max_memory_allocated() < 4 * 1024 * 1024 * 4 / 8
+
+    seen = (torch.rand(70, 90) < 0.7).fill_diagonal_(True)
+    compiled = torch.compile(scaled_dot_product, fullgraph=True)
+    cases = [(scaled_dot_product, torch.bfloat16, {"is_causal": True}), (compiled, torch.float32, {})]
+    for function, dtype, options in [*cases, (scaled_dot_product, torch.float32, {"attn_mask": seen.npu()})]:
+
+        def dropping(*inputs, function=function, options=options):
+            torch.manual_seed(7)
+            return function(*inputs, enable_gqa=True, **options)
+
+        shapes = [(4, 70, 8), (2, 90, 8), (2, 90, 90)]
+        flat = [torch.zeros(2, *shape, dtype=dtype, device="npu") for shape in shapes]
+        kept = dropping(*flat[:2], flat[2] + torch.eye(90, dtype=dtype, device="npu")).cpu() > 0
+        visible = seen if "attn_mask" in options else torch.ones_like(seen).tril(0 if options else 90)
+        assert abs(kept.sum() / visible.expand_as(kept).sum() - 0.6) < 0.02
+
+        def formula(q, k, v, kept=kept, visible=visible):
+            k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+            return ((q @ k.mT / 8**0.5).masked_fill(~visible, -torch.inf).softmax(-1) * kept / 0.6) @ v
+
+        inputs = (leaf(2, length, heads, width, dtype=dtype) for heads, length, width in shapes)
+        check(dropping, formula, *(x.transpose(1, 2) for x in inputs))
+    assert_replays_drop_anew(scaled_dot_product)
+
+
+@pytest.mark.host_only("a GPU has kernels of its own")
+def test_scaled_dot_product_attention_with_dropout_is_fused_on_a_card():
+    code = "from fused import test_attention; test_attention.check_scaled_dot_product_with_dropout()"
+    run_on(code, cwd=ROOT / "tests" / "python")

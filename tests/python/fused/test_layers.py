@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_npu
-from fused.checking import FLOATS, check, leaf
+from fused.checking import FLOATS, assert_near, check, leaf
 from torch_npu.contrib.function import dropout_with_byte_mask
 from torch_npu.contrib.module import DropoutWithByteMask
 
@@ -156,3 +156,26 @@ def test_dropout_with_byte_mask():
     for bad in ({"p": 1.5}, {"inplace": True}):
         with pytest.raises(ValueError, match="ERR01"):
             dropout_with_byte_mask(x, **bad)
+
+
+def test_dtype_cast_reads_hifloat8():
+    x = torch.tensor([1.0, -0.5, 3.0], device="npu")
+    packed = torch_npu.npu_dtype_cast(x, torch_npu.hifloat8)
+    assert torch_npu.npu_dtype_cast(packed, torch.float16, input_dtype=torch_npu.hifloat8).equal(x.half())
+    with pytest.raises(RuntimeError, match="input_dtype says that input is a tensor of Byte"):
+        torch_npu.npu_dtype_cast(x, torch.float16, input_dtype=torch_npu.hifloat8)
+
+
+def test_a_derived_gradient_leaves_the_programs_backward_pass_alone():
+    """Tiny work runs on the thread of that pass, among its hooks and its list of what is needed."""
+    x, saved = leaf(3).detach().npu().requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = torch_npu.npu_fast_gelu(x)
+        ones = torch.ones_like(y)
+        torch.npu.synchronize()
+        (grad,) = torch.autograd.grad(y, x, ones)
+        with torch.inference_mode():
+            direct = torch_npu.npu_fast_gelu_backward(ones, x)
+    wide = x.detach().cpu().double().requires_grad_()
+    assert_near(grad, torch.autograd.grad((wide * (1.702 * wide).sigmoid()).sum(), wide)[0])
+    assert direct.equal(grad) and len(saved) == 1

@@ -1,72 +1,146 @@
 import pytest
 import torch
+from torch.testing._internal.optests import aot_autograd_check
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import torch_npu
+from anypu._integration.vendor_ops import operator_of
+from fused import table
 from fused.checking import on_npu
-from fused.samples import NAMES, SAMPLES, overload
+from fused.samples import NAMES, SAMPLES, WITHOUT_STATE, group_of_one
 from support import blocked_stream
 
-each_sample = pytest.mark.parametrize(("name", "args", "kwargs"), SAMPLES, ids=NAMES)
+each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=NAMES)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _communicator():
+    with group_of_one():
+        yield
 
 
 def ones(*shape, dtype=None, device="npu"):
     return torch.ones(shape, dtype=dtype, device=device)
 
 
-def test_every_operator_has_a_sample():
-    defined = {name[5:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("npu::")}
-    assert defined - set(NAMES) == {"npu_apply_adam", "npu_apply_adam_w"}
-    assert all(hasattr(torch_npu, name.partition(".")[0]) for name in defined)
+def test_the_registered_schemas_are_the_tables():
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("npu::")}
+    assert registered == {name for name in table.ROWS if name.startswith("npu::")}
+    for name, row in table.ROWS.items():
+        assert str(operator_of(name)._schema) == str(torch._C.parse_schema(table.qualified(row["schema"])))
+    assert {sample.overload.name for sample in SAMPLES} == table.ROWS.keys() - WITHOUT_STATE
+
+
+def test_torch_npu_has_the_packets_themselves():
+    """Frameworks call their `.out`, and compare them."""
+    names = {name[5:].partition(".")[0] for name in table.ROWS if name.startswith("npu::")}
+    assert names <= set(torch_npu.__all__)
+    wrapped = {name for name in names if getattr(torch_npu, name) is not getattr(torch.ops.npu, name)}
+    assert wrapped == {"npu_fusion_attention"}
+
+
+def test_the_page_lists_the_table():
+    assert table.PAGE.read_text() == table.page_with_the_table(), table.__doc__
+
+
+def test_dtype_constants():
+    rows = table.read("dtypes.tsv")
+    assert {row["name"]: int(row["code"]) for row in rows} == dict(torch_npu._C._cd.DType.__members__)
+    for row in (row for row in rows if row["torch"] != "-"):
+        dtype = getattr(torch, row["name"])
+        assert torch_npu.npu_dtype_cast(ones(2), getattr(torch_npu, row["name"])).dtype == dtype
+        assert dtype.itemsize * 8 == int(row["bits"])
+
+
+@pytest.mark.parametrize("sample", [s for s in SAMPLES if s.overload.old_names], ids=lambda s: s.name)
+def test_released_keywords(sample):
+    old, _, new = sample.overload.old_names.partition("=")
+    packet = sample.operator.overloadpacket
+    expected = sample.outcome(sample.on_npu())
+    for operator in (packet, sample.operator):
+
+        def call(operator=operator, **arguments):
+            values = tree_leaves(arguments.pop(new))
+            return operator(**arguments, **dict(zip(old.split("+"), values, strict=True)))
+
+        torch.testing.assert_close(sample.outcome(sample.on_npu(), call), expected, rtol=0, atol=0)
 
 
 @each_sample
-def test_opcheck(name, args, kwargs):
+def test_opcheck(sample):
     # opcheck's test of the autograd registration knows only PyTorch's own devices.
     keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
-    assert any(map(overload(name).has_kernel_for_dispatch_key, keys))
-    checks = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
-    if name == "npu_fusion_attention":
-        # Its count of scores is 0 on the meta device, as the vendor's is.
-        checks = checks[:1]
-    elif name.endswith(".out"):
-        # PyTorch cannot trace a custom operator that returns its arguments.
-        checks = checks[:2]
-    torch.library.opcheck(overload(name), *on_npu((args, kwargs)), test_utils=checks)
+    assert any(map(sample.operator.has_kernel_for_dispatch_key, keys))
+    torch.library.opcheck(sample.operator, (), sample.on_npu(), test_utils=["test_schema", "test_faketensor"])
+
+    # Attention's count of scores is 0 in a trace, as the vendor's is, so only tensors can be compared.
+    def tensors(**arguments):
+        changed = tree_map_only(
+            torch.Tensor, torch.clone, {name: arguments[name] for name in sample.overload.written}
+        )
+        results = tree_leaves((sample.operator(**arguments | changed), changed))
+        return [x for x in results if isinstance(x, torch.Tensor)]
+
+    aot_autograd_check(tensors, (), sample.on_npu(), dynamic=True, check_gradients="auto")
 
 
 @each_sample
-def test_queued_under_autocast_and_on_meta(name, args, kwargs):
-    expected = tree_leaves(overload(name)(*on_npu(args), **on_npu(kwargs)))
-    given = on_npu((args, kwargs))
-    with blocked_stream(), torch.autocast("npu", torch.bfloat16):
-        actual = tree_leaves(overload(name)(*given[0], **given[1]))
+def test_queued_under_autocast_and_on_meta(sample):
+    torch.manual_seed(1)
+    expected, given = sample.outcome(sample.on_npu()), sample.on_npu()
+    torch.manual_seed(1)
+    with blocked_stream():
+        actual = sample.outcome(given, torch.autocast("npu", torch.bfloat16)(sample.operator.__call__))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
-    for meta, real in zip(tree_leaves(overload(name)(*args, **kwargs)), actual, strict=True):
-        if isinstance(real, torch.Tensor):
-            assert (meta.shape, meta.stride(), meta.dtype) == (real.shape, real.stride(), real.dtype)
+    abstract = sample.outcome(tree_map_only(torch.Tensor, lambda x: x.to("meta"), sample.arguments))
+    for meta, real in zip(abstract, actual, strict=True):
+        assert (meta.shape, meta.stride(), meta.dtype) == (real.shape, real.stride(), real.dtype)
 
 
 @each_sample
-def test_cpu_tensors_are_refused(name, args, kwargs):
+def test_exactly_the_written_arguments_change_and_count_a_version(sample):
+    arguments = sample.on_npu()
+    named = [(name, x) for name, value in arguments.items() for x in tree_leaves(value) if torch.is_tensor(x)]
+    before = [(x._version, x.detach().clone()) for _, x in named]
+    sample.operator(**arguments)
+    for (name, x), (version, values) in zip(named, before, strict=True):
+        assert (x._version > version) == (name in sample.overload.written), name
+        assert x.equal(values) or name in sample.overload.written, name
+
+
+@each_sample
+def test_cpu_tensors_are_refused(sample):
     with pytest.raises(NotImplementedError, match="'CPU' backend"):
-        overload(name)(*args, **kwargs)
+        sample.operator(**sample.arguments)
+
+
+@pytest.mark.parametrize("sample", [s for s in SAMPLES if s.mistakes], ids=lambda s: s.name)
+def test_what_the_contract_rules_out_raises_at_the_call(sample):
+    for name, value in sample.mistakes:
+        with pytest.raises(
+            RuntimeError, match=f"(?s)^{sample.overload.name.partition('.')[0]}: .*{name}.*ERR01"
+        ):
+            sample.operator(**sample.on_npu() | {name: on_npu(value)})
 
 
 @each_sample
-def test_any_wrong_shape_raises_or_is_harmless(name, args, kwargs):
+def test_any_wrong_shape_raises_or_is_harmless(sample):
     """Each refusal must come from the operator's own checks, not from the middle of its work."""
-    count = sum(isinstance(value, torch.Tensor) for value in tree_leaves((args, kwargs)))
+    count = sum(isinstance(value, torch.Tensor) for value in tree_leaves(sample.arguments))
     changes = [lambda x: x[1:], lambda x: x[..., 1:], lambda x: x[:0], lambda x: x[0], lambda x: x[None]]
     for index in range(count):
         for change in changes:
             steps = iter([change if at == index else torch.detach for at in range(count)])
-            given = tree_map_only(torch.Tensor, lambda x, steps=steps: next(steps)(x), on_npu((args, kwargs)))
+
+            def changed(x, steps=steps):
+                step = next(steps)
+                return step(x) if x.dim() > 0 else x
+
+            given = tree_map_only(torch.Tensor, changed, sample.on_npu())
             try:
-                overload(name)(*given[0], **given[1])
+                sample.operator(**given)
                 torch.npu.synchronize()
             except IndexError as error:
                 assert "imension" in str(error)
@@ -86,12 +160,18 @@ def grouped(**options):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: torch_npu.npu_rms_norm(ones(2, 8), ones(4)), "must be the end"),
+        (
+            lambda: torch_npu.npu_rms_norm(ones(2, 8), ones(4)),
+            r"input must have the shape .* with width = \[4\] \(from gamma\), but has \[2, 8\]",
+        ),
         (lambda: torch_npu.npu_rms_norm(ones(2, 8), ones(8, device="cpu")), "same device"),
         (lambda: torch_npu.npu_rms_norm(ones(2, 8), ones(8, device="npu:1")), "same device"),
-        (lambda: torch_npu.npu_swiglu(ones(2, 7)), "must be even"),
+        (lambda: torch_npu.npu_swiglu(ones(2, 7)), r"2\*half@dim.* with dim = -1, but has \[2, 7\]"),
         (lambda: torch_npu.npu_swiglu(ones(2, 8, dtype=torch.int32)), "must be float16"),
-        (lambda: torch_npu.npu_rotary_mul(ones(2, 8), ones(4), ones(4)), "full width"),
+        (
+            lambda: torch_npu.npu_rotary_mul(ones(2, 8), ones(4), ones(4)),
+            r"r1 must have the shape .* pairs = 4 \(from input\)",
+        ),
         (lambda: torch_npu.npu_rotary_mul(ones(2, 8), ones(8), ones(8), "Half"), "rotary_mode"),
         (lambda: torch_npu.npu_sign_bits_pack(ones(8, dtype=torch.bfloat16), 1), "float16 or float32"),
         (lambda: torch_npu.npu_sign_bits_pack(ones(8), 0), "must be positive"),
@@ -100,6 +180,11 @@ def grouped(**options):
         (lambda: grouped(group_list=ones(2, dtype=torch.long)), "group_type must be"),
         (lambda: grouped(group_list=[1, 2, 4], group_type=0), "3 groups but 2 weights"),
         (lambda: grouped(group_list=[1, 4], scale=[ones(2, 5)]), "quantized"),
+        (lambda: torch_npu.npu_dynamic_mx_quant(ones(7)), "multiple of 2"),
+        (
+            lambda: torch_npu.npu_cross_entropy_loss(ones(2, 3), ones(2).long(), None, "all"),
+            "'mean' or 'sum'",
+        ),
         (lambda: attention("NBSD"), "input_layout"),
         (lambda: attention(heads=4), "query must have the shape"),
         (lambda: attention(keep_prob=0), "keep_prob"),

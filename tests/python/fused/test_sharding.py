@@ -4,16 +4,31 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from anypu._integration.dtensor import _RULES
-from fused.checking import on_npu
-from fused.samples import SAMPLES, overload
+from fused.samples import SAMPLES
 
-RULE_OF = {name: rule for rule, names in _RULES.items() for name in names}
-RULED = [sample for sample in SAMPLES if sample[0] in RULE_OF]
+RULED = [sample for sample in SAMPLES if sample.overload.can_be_split]
+# How many ways there are to split each of an operator's samples.
+SPLITS = {
+    **dict.fromkeys(["fast_gelu", "npu_fast_gelu", "npu_fast_gelu_backward", "npu_apply_adam.out"], (2,)),
+    **dict.fromkeys(["npu_rms_norm", "npu_rms_norm_backward", "npu_add_rms_norm"], (2,)),
+    **dict.fromkeys(["npu_swiglu", "npu_swiglu_backward", "npu_geglu", "npu_geglu_grad"], (4,)),
+    **dict.fromkeys(["npu_cross_entropy_loss", "npu_cross_entropy_loss_backward"], (1, 0, 1)),
+    **dict.fromkeys(["npu_moe_token_permute", "npu_moe_token_permute_grad_v2"], (1,)),
+    **dict.fromkeys(["npu_moe_token_unpermute", "npu_moe_token_unpermute_grad_v2"], (1, 1)),
+    **dict.fromkeys(["npu_fusion_attention", "npu_fusion_attention_grad"], (1,)),
+    **dict.fromkeys(["npu_apply_adam_w.out", "npu_rotary_mul", "npu_grouped_matmul"], (2, 2)),
+    "npu_rotary_mul_backward": (2,),
+    "npu_grouped_matmul.List": (0, 2),
+}
+
+
+def splits_of(sample):
+    return [dims for dims, _ in sample.overload.splits(sample.arguments)]
 
 
 @pytest.fixture(scope="module")
@@ -23,38 +38,56 @@ def mesh():
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize(("name", "args", "kwargs"), RULED, ids=[sample[0] for sample in RULED])
-def test_each_split_gives_the_whole_result(mesh, name, args, kwargs):
-    operator = overload(name)
-    declared = operator._schema.arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-    expected = tree_leaves(operator(*on_npu(args), **on_npu(kwargs)))
+def test_no_rule_has_lost_a_split():
+    found = {name: tuple(len(splits_of(s)) for s in RULED if s.name == name) for name in SPLITS}
+    assert found == SPLITS
+    assert all(any(splits_of(s) for s in RULED if s.name == sample.name) for sample in RULED)
 
-    def run_as(rank, placements):
-        def place(value, placement):
-            local = value.chunk(2, placement.dim)[rank] if placement.is_shard() else value
-            return DTensor.from_local(
-                local.detach().npu().requires_grad_(value.requires_grad), mesh, [placement]
-            )
 
-        placed = [
-            tree_map_only(torch.Tensor, lambda x, key=key: place(x, placements.get(key, Replicate())), value)
-            for key, value in given.items()
-        ]
-        return tree_leaves(
-            operator(*placed[: len(args)], **dict(zip(kwargs, placed[len(args) :], strict=True)))
-        )
+@pytest.mark.parametrize("sample", RULED, ids=lambda sample: sample.name)
+def test_each_split_gives_the_whole_result_without_communicating(mesh, sample):
+    def run(place):
+        arguments = {
+            name: tree_map_only(torch.Tensor, lambda x, name=name: place(x.detach().npu(), name), value)
+            for name, value in sample.arguments.items()
+        }
+        with CommDebugMode() as communication:
+            results = tree_leaves(sample.operator(**arguments))
+        assert communication.get_total_counts() == 0
+        return [result for result in results if isinstance(result, torch.Tensor)]
 
-    arguments = {argument.name: argument.default_value for argument in declared} | given
-    for placements in [{}, *(inputs for _, inputs in RULE_OF[name](arguments))]:
-        for whole, *parts in zip(expected, run_as(0, placements), run_as(1, placements), strict=True):
-            if not isinstance(whole, torch.Tensor):
-                continue
+    def run_as(rank, dims):
+        def place(x, name):
+            if name not in dims:
+                return DTensor.from_local(x, mesh, [Replicate()])
+            return DTensor.from_local(x.chunk(2, dims[name])[rank].contiguous(), mesh, [Shard(dims[name])])
+
+        return run(place)
+
+    expected = run(lambda x, _: x)
+    for dims in [{}, *splits_of(sample)]:
+        ranks = run_as(0, dims), run_as(1, dims)
+        assert ranks[0][0].placements[0].is_replicate() == (not dims)
+        for whole, *parts in zip(expected, *ranks, strict=True):
             (placement,) = parts[0].placements
             first, second = (part.to_local() for part in parts)
             if placement.is_shard():
                 first = torch.cat([first, second], placement.dim)
             torch.testing.assert_close(first + second if placement.is_partial() else first, whole)
+
+
+def test_state_that_is_updated_is_never_redistributed(mesh):
+    """The update would go to a copy."""
+    (sample,) = [sample for sample in RULED if sample.name == "npu_apply_adam.out"]
+
+    def step(rows, placement):
+        state = [DTensor.from_local(torch.ones(rows, 2, device="npu"), mesh, [placement]) for _ in range(3)]
+        grad = DTensor.from_local(torch.ones(4, 2, device="npu"), mesh)
+        return sample.operator(**sample.arguments | {"grad": grad, "out": state})[0]
+
+    assert step(2, Shard(0)).to_local().lt(1).all()
+    with pytest.raises(RuntimeError, match="out placed as they are"):
+        step(4, Partial())
 
 
 def test_gradients_stay_sharded(mesh):

@@ -34,6 +34,14 @@ def join_alone(backend):
 # Each of these probes is true with its patch, and false or raises without it.
 
 
+def accept_old_names():
+    return torch.ops.npu.npu_swiglu(self=on_npu(2)).is_npu
+
+
+def yield_to_the_program():
+    return torch.library.Library("npu", "FRAGMENT").define("npu_swiglu(Tensor x) -> Tensor")
+
+
 def copy_formats():
     import torch_npu
 

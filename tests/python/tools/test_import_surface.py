@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torch_npu
+from fused import table
 from support import ROOT, run_on
 
 PAGE = (ROOT / "docs" / "torch-npu.md").read_text()
@@ -42,7 +43,9 @@ def test_the_page_lists_every_public_name():
         "torch_npu.utils",
     ]
     public = {f"{module}.{name}" for module in modules for name in pkgutil.resolve_name(module).__all__}
-    assert sorted(public - LISTED.keys()) == []
+    # The operators have a page of their own.
+    operators = {f"torch_npu.{name[5:].partition('.')[0]}" for name in table.ROWS}
+    assert sorted(public - LISTED.keys() - operators) == []
 
 
 def test_each_name_is_what_the_page_says():

@@ -19,7 +19,7 @@ from ._dtypes import *  # noqa: E402, F403
 from ._numerics import HiFloat8Tensor, matmul_checksum  # noqa: E402
 from ._numerics import monitor_if_asked as _monitor_if_asked  # noqa: E402
 from ._operators import find as __getattr__  # noqa: E402, F401
-from ._operators import npu_apply_adam, npu_apply_adam_w, npu_fusion_attention  # noqa: E402, F401
+from ._operators import npu_fusion_attention  # noqa: E402, F401
 from .npu._format import (  # noqa: E402
     Format,
     empty_with_format,

@@ -1,6 +1,5 @@
 """Makes each `torch.ops.npu.NAME` available as `torch_npu.NAME`, those that other libraries add included."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,22 +23,6 @@ def find(name: str) -> Any:
     if name.lstrip("_").startswith("npu_"):
         message += ": anypu lacks this operator. docs/fused-operators.md shows how to supply one."
     raise AttributeError(message)
-
-
-def _taking_state_as_out(operator: Any) -> Callable[..., Any]:
-    def step(*args: Any, out: Sequence[torch.Tensor] | None = None, **kwargs: Any) -> Any:
-        """One optimizer step, in place on `out=(var, m, v)`."""
-        if out is None:
-            return operator(*args, **kwargs)
-        var, m, v = out
-        return operator.out(*args, **kwargs, var=var, m=m, v=v)
-
-    step.__name__ = step.__qualname__ = operator.__name__
-    return step
-
-
-npu_apply_adam = _taking_state_as_out(torch.ops.npu.npu_apply_adam)
-npu_apply_adam_w = _taking_state_as_out(torch.ops.npu.npu_apply_adam_w)
 
 
 def _attend(*args: Any, **kwargs: Any) -> Any:

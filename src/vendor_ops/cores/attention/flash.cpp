@@ -1,11 +1,12 @@
 #include "vendor_ops/cores/attention/flash.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_backward.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 
 #include "npu/kernels/executor.h"
-#include "vendor_ops/cores/attention/problem.h"
+#include "vendor_ops/framework/dtypes.h"
 
 namespace anypu::vendor_ops::attention {
 namespace {
@@ -24,116 +25,95 @@ bool cpu_gains_from_flash(const Tensor& query) {
 
 // One call of the kernel: the whole batch, or one packed sequence.
 struct FlashPart {
+  Tensor queries_in(const Tensor& tensor) const {
+    return tensor.narrow(2, sequence.first_query, sequence.queries);
+  }
+  Tensor keys_in(const Tensor& tensor) const { return tensor.narrow(2, sequence.first_key, sequence.keys); }
+  Tensor statistics_in(const Softmax& softmax, const Tensor& all) const {
+    return all.size(0) == 1 ? softmax.rows_of(all, sequence).unsqueeze(0) : all;
+  }
+
   Sequence sequence;
   bool causal;
 };
 
-class FlashProblem {
- public:
-  explicit FlashProblem(const Call& call) : call_(call), shapes_(call) {}
-
-  Tensor queries(const Tensor& tensor, const FlashPart& part) const {
-    return by_heads(tensor, shapes_.layout, shapes_.heads)
-        .narrow(2, part.sequence.first_query, part.sequence.queries);
+bool flash_takes(const Problem& problem, const FlashPart& part) {
+  const Tensor query = part.queries_in(problem.query);
+  const int64_t width = query.size(3);
+  if (problem.value.size(3) != width || width % npu::kFlashWidthStep != 0 || width > kWidestFlashHead) {
+    return false;
   }
-  Tensor keys(const Tensor& tensor, const FlashPart& part) const {
-    return by_heads(tensor, shapes_.layout, shapes_.key_heads.expect_int())
-        .narrow(2, part.sequence.first_key, part.sequence.keys);
+  if (query.is_cpu()) {
+    return cpu_gains_from_flash(query) && query.stride(3) == 1 && problem.key.stride(3) == 1 &&
+           problem.value.stride(3) == 1;
   }
-  // As [batch, heads, queries, copies].
-  Tensor statistics(const Tensor& all, const FlashPart& part) const {
-    return is_packed() ? statistics_of(call_, shapes_, all, part.sequence).unsqueeze(0) : all;
+  // A GPU that prefers cuDNN has FlashAttention too.
+  const at::SDPBackend choice = npu::executor().choose_attention(
+      {query, part.keys_in(problem.key), part.keys_in(problem.value), std::nullopt, 0, part.causal,
+       std::nullopt, problem.key.size(1) != query.size(1)});
+  return choice == at::SDPBackend::flash_attention || choice == at::SDPBackend::cudnn_attention;
+}
+
+// Empty unless the kernel takes every one of them, and they cover all tokens.
+std::vector<FlashPart> flash_parts(const Problem& problem) {
+  for (const Tensor* extra :
+       {&problem.key_tail, &problem.block_table, &problem.bias, &problem.mask, &problem.sink}) {
+    if (extra->defined()) return {};
   }
-
-  // Empty unless the kernel takes every one of them, and they cover all tokens.
-  std::vector<FlashPart> parts() const {
-    std::vector<FlashPart> parts;
-    for (const Sequence& sequence : sequences_of(call_, shapes_)) {
-      const bool causal = sequence.highest == 0 && sequence.queries == sequence.keys;
-      const bool plain = sequence.lowest <= 1 - sequence.queries && sequence.prefix == 0 &&
-                         (causal || sequence.highest >= sequence.keys - 1);
-      if (!plain || sequence.queries == 0 || sequence.keys == 0) return {};
-      if (is_packed() || parts.empty()) parts.push_back({sequence, causal});
-    }
-    if (parts.empty() || !takes(parts.back())) return {};
-    const Sequence& last = parts.back().sequence;
-    if (shapes_.queries != last.first_query + last.queries || shapes_.keys != last.first_key + last.keys)
-      return {};
-    return parts;
+  if (problem.keep < 1 || !covers_queries(problem) || !covers_keys(problem)) return {};
+  std::vector<FlashPart> parts;
+  for (const Sequence& sequence : problem.sequences) {
+    const bool causal = sequence.highest == 0 && sequence.queries == sequence.keys;
+    const bool plain = sequence.lowest <= 1 - sequence.queries && sequence.prefix == 0 &&
+                       (causal || sequence.highest >= sequence.keys - 1);
+    if (!plain || sequence.queries == 0 || sequence.keys == 0) return {};
+    if (sequence.batch == 0) parts.push_back({sequence, causal});
   }
-
- private:
-  bool is_packed() const { return shapes_.layout == InputLayout::kTND; }
-
-  bool takes(const FlashPart& part) const {
-    const Tensor query = queries(call_.tensor("query"), part);
-    const int64_t width = query.size(3);
-    if (shapes_.value_width != width || width % kFlashWidthStep != 0 || width > kWidestFlashHead)
-      return false;
-    const auto is_dense = [this](const char* name) { return call_.tensor(name).stride(-1) == 1; };
-    if (query.is_cpu())
-      return cpu_gains_from_flash(query) && is_dense("query") && is_dense("key") && is_dense("value");
-    // A GPU that prefers cuDNN has FlashAttention too.
-    const at::SDPBackend choice = executor().choose_attention(
-        {query, keys(call_.tensor("key"), part), keys(call_.tensor("value"), part), std::nullopt, 0,
-         part.causal, std::nullopt, shapes_.key_heads != shapes_.heads});
-    return choice == at::SDPBackend::flash_attention || choice == at::SDPBackend::cudnn_attention;
-  }
-
-  const Call& call_;
-  const Shapes shapes_;
-};
-
-bool may_use_flash(const Call& call) {
-  return call.real("keep_prob") == 1 && !call.tensor("pse").defined() && !call.tensor("sink").defined() &&
-         !full_mask(call).defined();
+  if (parts.empty() || !flash_takes(problem, parts.back())) return {};
+  return parts;
 }
 
 }  // namespace
 
-bool flash_forward(const Call& call) {
-  if (call.tensor("query").is_cpu() || !may_use_flash(call)) return false;
-  const FlashProblem problem(call);
-  const std::vector<FlashPart> parts = problem.parts();
+bool flash_forward(const Problem& problem, const Softmax& softmax) {
+  if (problem.query.is_cpu()) return false;
+  const std::vector<FlashPart> parts = flash_parts(problem);
   for (const FlashPart& part : parts) {
     const auto results = at::_scaled_dot_product_flash_attention(
-        problem.queries(call.tensor("query"), part), problem.keys(call.tensor("key"), part),
-        problem.keys(call.tensor("value"), part), /*dropout_p=*/0, part.causal, /*return_debug_mask=*/false,
-        call.real("scale"));
-    problem.queries(call.result(0), part).copy_(std::get<0>(results));
-    problem.statistics(call.result(1), part).copy_(std::get<1>(results).unsqueeze(3));
-    problem.statistics(call.result(2), part).fill_(1);
+        part.queries_in(problem.query), part.keys_in(problem.key), part.keys_in(problem.value),
+        /*dropout_p=*/0, part.causal, /*return_debug_mask=*/false, problem.scale);
+    part.queries_in(softmax.output).copy_(std::get<0>(results));
+    part.statistics_in(softmax, softmax.max).copy_(std::get<1>(results).unsqueeze(3));
+    part.statistics_in(softmax, softmax.sum).fill_(1);
   }
   return !parts.empty();
 }
 
-bool flash_backward(const Call& call) {
-  const Tensor query = call.tensor("query");
-  if (!may_use_flash(call)) return false;
-  const FlashProblem problem(call);
-  const std::vector<FlashPart> parts = problem.parts();
+bool flash_backward(const Problem& problem, const Softmax& softmax, const Tensor& grad,
+                    const Gradients& gradients) {
+  const std::vector<FlashPart> parts = flash_parts(problem);
   for (const FlashPart& part : parts) {
-    const auto statistic = [&](const char* name) {
-      return as_float(problem.statistics(call.tensor(name).contiguous(), part).select(3, 0));
+    const auto statistic = [&](const Tensor& all) {
+      return as_float(part.statistics_in(softmax, all).select(3, 0));
     };
-    const auto per_query = [&](const char* name) {
-      return problem.queries(call.tensor(name).to(query.scalar_type()).contiguous(), part);
+    const auto per_query = [&](const Tensor& all) {
+      const Tensor rows = part.queries_in(all).to(problem.query.scalar_type());
+      return rows.is_non_overlapping_and_dense() && rows.stride(3) == 1 ? rows : rows.contiguous();
     };
-    const Tensor dy = per_query("dy"), output = per_query("attention_in"), q = problem.queries(query, part);
-    const Tensor k = problem.keys(call.tensor("key"), part), v = problem.keys(call.tensor("value"), part);
-    const Tensor logsumexp = (statistic("softmax_max") + statistic("softmax_sum").log()).contiguous();
-    const Tensor no_seed = query.new_empty({2}, at::kUInt64);
-    const double scale = call.real("scale_value");
+    const Tensor dy = per_query(grad), output = per_query(softmax.output), q = part.queries_in(problem.query);
+    const Tensor k = part.keys_in(problem.key), v = part.keys_in(problem.value);
+    const Tensor logsumexp = (statistic(softmax.max) + statistic(softmax.sum).log()).contiguous();
+    const Tensor no_seed = q.new_empty({2}, at::kUInt64);
     const auto [dquery, dkey, dvalue] =
-        query.is_cpu()
+        q.is_cpu()
             ? at::_scaled_dot_product_flash_attention_for_cpu_backward(
-                  dy, q, k, v, output, logsumexp, /*dropout_p=*/0, part.causal, std::nullopt, scale)
+                  dy, q, k, v, output, logsumexp, /*dropout_p=*/0, part.causal, std::nullopt, problem.scale)
             : at::_scaled_dot_product_flash_attention_backward(
-                  dy, q, k, v, output, logsumexp, Tensor(), Tensor(), q.size(2), k.size(2), /*dropout_p=*/0,
-                  part.causal, no_seed, no_seed, scale);
-    problem.queries(call.result(0), part).copy_(dquery);
-    problem.keys(call.result(1), part).copy_(dkey);
-    problem.keys(call.result(2), part).copy_(dvalue);
+                  dy, q, k, v, output, logsumexp, Tensor(), Tensor(), q.size(2), k.size(2),
+                  /*dropout_p=*/0, part.causal, no_seed, no_seed, problem.scale);
+    part.queries_in(gradients.query).copy_(dquery);
+    part.keys_in(gradients.key).copy_(dkey);
+    part.keys_in(gradients.value).copy_(dvalue);
   }
   return !parts.empty();
 }

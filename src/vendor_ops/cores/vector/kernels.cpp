@@ -104,21 +104,26 @@ ANYPU_VECTORIZED void rotary_row(ScalarType dtype, int64_t pairs, bool interleav
 
 Tensor dense(const Tensor& tensor, ScalarType dtype) { return tensor.to(dtype).contiguous(); }
 
-int64_t half_row_of(const Tensor& x, int64_t dim) { return c10::multiply_integers(x.sizes().slice(dim)) / 2; }
+int64_t half_row_of(const Tensor& x, int64_t dim) {
+  return c10::multiply_integers(x.sizes().slice(c10::maybe_wrap_dim(dim, x.dim()))) / 2;
+}
 
 }  // namespace
 
-void rms_norm(const Tensor& x, const Tensor& gamma, double epsilon, const Tensor& y, const Tensor& rstd) {
+bool rms_norm(const Tensor& x, const Tensor& gamma, double epsilon, const Tensor& y, const Tensor& rstd) {
+  if (!is_dense(x)) return false;
   const Tensor weights = dense(gamma, at::kFloat);
   const int64_t width = gamma.numel();
   npu::parallel_ranges(x.numel() / width, width, [&](int64_t begin, int64_t end) {
     rms_norm_rows({x.scalar_type(), width, begin, end}, x.data_ptr(), weights.data_ptr<float>(), epsilon,
                   y.data_ptr(), rstd.data_ptr<float>());
   });
+  return true;
 }
 
-void rms_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& gamma, const Tensor& rstd,
+bool rms_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& gamma, const Tensor& rstd,
                        const Tensor& dx, const Tensor& dgamma) {
+  if (!is_dense(x)) return false;
   const Tensor grads = dense(dy, x.scalar_type());
   const Tensor weights = dense(gamma, at::kFloat);
   const Tensor scales = dense(rstd, at::kFloat);
@@ -134,28 +139,35 @@ void rms_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& gamma, c
     }
   });
   dgamma.view(-1).copy_(sums.sum(0));
+  return true;
 }
 
-void swiglu(const Tensor& x, int64_t dim, const Tensor& y) {
+bool swiglu(const Tensor& x, int64_t dim, const Tensor& y) {
+  if (!is_dense(x)) return false;
   const int64_t width = half_row_of(x, dim);
   npu::parallel_ranges(y.numel() / width, width, [&](int64_t begin, int64_t end) {
     swiglu_rows({x.scalar_type(), width, begin, end}, x.data_ptr(), y.data_ptr());
   });
+  return true;
 }
 
-void swiglu_backward(const Tensor& dy, const Tensor& x, int64_t dim, const Tensor& dx) {
+bool swiglu_backward(const Tensor& dy, const Tensor& x, int64_t dim, const Tensor& dx) {
+  if (!is_dense(x)) return false;
   const Tensor grads = dense(dy, x.scalar_type());
   const int64_t width = half_row_of(x, dim);
   npu::parallel_ranges(dy.numel() / width, width, [&](int64_t begin, int64_t end) {
     swiglu_backward_rows({x.scalar_type(), width, begin, end}, grads.data_ptr(), x.data_ptr(), dx.data_ptr());
   });
+  return true;
 }
 
-void rotary(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interleaved, const Tensor& y) {
+bool rotary(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interleaved, const Tensor& y) {
+  if (!x.is_cpu() || x.stride(-1) != 1 || cos.stride(-1) != 1 || sin.stride(-1) != 1) return false;
   const ScalarType dtype = x.scalar_type();
   const int64_t pairs = x.size(-1) / 2;
   npu::parallel_rows({y, x, cos, sin},
                      [=](char* const* data) { rotary_row(dtype, pairs, interleaved, data); });
+  return true;
 }
 
 }  // namespace anypu::vendor_ops::cpu

@@ -1,0 +1,81 @@
+#include "npu/executors/host/dropout_attention.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_permuted.h>
+
+#include "npu/handles.h"
+
+namespace anypu::npu {
+namespace {
+
+void call_attention(const char* name, const DropoutAttention& call, at::TensorList others) {
+  const at::Tensor& query = call.query;
+  c10::IValue bias;
+  if (call.bias.defined())
+    bias = call.bias.expand({query.size(0), query.size(1), query.size(2), call.key.size(2)});
+  torch::jit::Stack stack{query,
+                          call.key,
+                          call.value,
+                          bias,
+                          call.dropout,
+                          call.causal,
+                          call.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))))};
+  stack.insert(stack.end(), others.begin(), others.end());
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(&stack);
+}
+
+at::Tensor output_like(const at::Tensor& query, int64_t width) {
+  if (width == query.size(3)) return at::empty_like(query);
+  std::array<int64_t, 4> order{0, 1, 2, 3};
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t dim) { return query.stride(dim); });
+  return at::empty_permuted({query.size(0), query.size(1), query.size(2), width}, order, query.options());
+}
+
+}  // namespace
+
+bool fuses_dropout(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                   const std::optional<at::Tensor>& mask, double dropout, bool causal, bool grouped_heads) {
+  if (dropout <= 0 || dropout >= 1 || !chip().fuses_attention_dropout) return false;
+  // A program that asks for the unfused form may want its second derivative.
+  if (!at::globalContext().userEnabledFlashSDP()) return false;
+  if (mask && mask->defined() && (mask->scalar_type() != at::kBool || causal)) return false;
+  for (const at::Tensor& input : {query, key, value}) {
+    const at::ScalarType dtype = input.scalar_type();
+    if (dtype != at::kFloat && dtype != at::kHalf && dtype != at::kBFloat16) return false;
+    if (input.is_nested() || input._fw_grad(0).defined() || input.dim() != 4 || input.sym_numel() == 0)
+      return false;
+  }
+  const c10::SymInt heads = query.sym_size(1), key_heads = key.sym_size(1);
+  return key.sym_sizes().slice(0, 3) == value.sym_sizes().slice(0, 3) &&
+         query.sym_size(0) == key.sym_size(0) && query.sym_size(3) == key.sym_size(3) &&
+         (grouped_heads ? heads % key_heads == 0 : heads == key_heads);
+}
+
+DroppedAttention attend_with_dropout(const DropoutAttention& call) {
+  const at::Tensor& query = call.query;
+  DroppedAttention results{output_like(query, call.value.size(3)),
+                           query.new_empty(query.sizes().slice(0, 3), at::kFloat),
+                           query.new_empty({}, at::kLong), query.new_empty({}, at::kLong)};
+  call_attention("anypu::dropout_attention", call,
+                 {results.output, results.logsumexp, results.seed, results.offset});
+  return results;
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> attend_with_dropout_backward(const DropoutAttention& call,
+                                                                            const DroppedAttention& forward,
+                                                                            const at::Tensor& grad) {
+  const at::Tensor dquery = at::empty_like(call.query), dkey = at::empty_like(call.key),
+                   dvalue = at::empty_like(call.value);
+  call_attention(
+      "anypu::dropout_attention_backward", call,
+      {forward.output, forward.logsumexp, forward.seed, forward.offset, grad, dquery, dkey, dvalue});
+  return {dquery, dkey, dvalue};
+}
+
+}  // namespace anypu::npu

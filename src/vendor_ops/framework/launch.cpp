@@ -1,0 +1,162 @@
+// Turns a call into one launch.
+
+#include "npu/launch/launch.h"
+
+#include <algorithm>
+
+#include <ATen/MemoryOverlap.h>
+
+#include "distributed/npu_backend.h"
+#include "npu/launch/selection.h"
+#include "vendor_ops/framework/results.h"
+#include "vendor_ops/framework/work.h"
+
+namespace anypu::vendor_ops {
+namespace {
+
+using Mode = npu::Access::Mode;
+
+Mode mode_of(Role role) {
+  return role == Role::kWrite ? Mode::kWrite : is_written(role) ? Mode::kUpdate : Mode::kRead;
+}
+
+// What a call uses, for the sanitizer and the stream.
+class Uses {
+ public:
+  Uses(const Call& call, c10::Device device) : call_(call), device_(device) {
+    for (int index = 0; index < std::ssize(call.arguments); ++index) {
+      for_each_tensor(call.arguments[index], [&](const Tensor& tensor) { add_argument(index, tensor); });
+    }
+  }
+
+  void add_result(const Tensor& tensor) {
+    accesses.push_back(npu::writes(tensor));
+    elements += tensor.numel();
+  }
+
+  // Narrows the accesses of which indices pick a part, so that two streams may use other rows of one cache.
+  void select_parts(const runtime::Stream& stream, const Call& aliased) {
+    if (!call_.overload->definition.picks || !runtime::Runtime::settings().sanitize) return;
+    const std::vector<Role>& roles = call_.overload->roles;
+    Tensors indices;
+    for (size_t i = 0; i < roles.size(); ++i) {
+      if (roles[i] == Role::kIndex) indices.push_back(read::tensor(call_, i));
+    }
+    if (!std::ranges::all_of(indices, &Tensor::defined)) return;
+    const auto pick = [aliased](const Tensor& target, const Tensors& values) {
+      Call on_host = aliased;
+      auto next = values.begin();
+      for (size_t i = 0; i < on_host.arguments.size(); ++i) {
+        if (on_host.overload->roles[i] == Role::kIndex) on_host.arguments[i] = *next++;
+      }
+      return on_host.overload->definition.picks(on_host, target);
+    };
+    selections_.reserve(accesses.size());
+    for (npu::Access& access : accesses) {
+      const int argument = access.argument == nullptr ? kNoArgument : call_.overload->find(access.argument);
+      if (argument == kNoArgument || (roles[argument] != Role::kPart && roles[argument] != Role::kLookup))
+        continue;
+      access.selection = &selections_.emplace_back(
+          npu::select_elements(stream, read::tensor(call_, argument), indices, pick));
+    }
+  }
+
+  npu::Accesses accesses;
+  int64_t elements = 0;
+
+ private:
+  void add_argument(int index, const Tensor& tensor) {
+    const Overload& overload = *call_.overload;
+    const Role role = overload.roles[index];
+    if (role == Role::kHost) {
+      ANYPU_EXPECT(tensor.is_cpu(), overload.name_of(index), " must be a CPU tensor, but is on ",
+                   tensor.device());
+      return;
+    }
+    ANYPU_EXPECT(tensor.device() == device_,
+                 "Expected all tensors to be on the same device, but found at least two devices, ", device_,
+                 " and ", tensor.device());
+    npu::check_within_storage(tensor, overload.schema.name().c_str());
+    if (is_written(role)) at::assert_no_internal_overlap(tensor);
+    accesses.push_back(npu::Access::of(tensor, mode_of(role), overload.name_of(index).c_str()));
+    elements += tensor.numel();
+  }
+
+  const Call& call_;
+  c10::Device device_;
+  std::vector<std::shared_ptr<runtime::Selection>> selections_;
+};
+
+void bump_versions(const Call& call) {
+  for (size_t i = 0; i < call.arguments.size(); ++i) {
+    if (!is_written(call.overload->roles[i])) continue;
+    for_each_tensor(call.arguments[i],
+                    [](const Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); });
+  }
+}
+
+// Null for an operator that does not communicate.
+c10::intrusive_ptr<distributed::HcclBackend> backend_of(const Call& call) {
+  const std::vector<Role>& roles = call.overload->roles;
+  const auto place = std::ranges::find(roles, Role::kGroup);
+  if (place == roles.end()) return {};
+  const std::string& name = call.arguments[place - roles.begin()].toStringRef();
+  auto backend = distributed::HcclBackend::find(name);
+  ANYPU_EXPECT(backend, "no group has the communicator '", name,
+               "'. Pass what its back end's get_hccl_comm_name() returned");
+  return backend;
+}
+
+void put_draw(Values& results, const Outputs& outputs, npu::RandomDraw draw) {
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (outputs[i].kind == Output::Kind::kSeed) results[i] = static_cast<int64_t>(draw.seed);
+    if (outputs[i].kind == Output::Kind::kOffset) results[i] = static_cast<int64_t>(draw.offset);
+  }
+}
+
+}  // namespace
+
+Values launch_call(const Call& call) {
+  const Overload& overload = *call.overload;
+  const Definition& definition = overload.definition;
+  const c10::Device device = device_of(call);
+  std::optional<Uses> uses;
+  c10::intrusive_ptr<distributed::HcclBackend> backend;
+  with_name_in_refusals(overload, [&] {
+    uses.emplace(call, device);
+    check_chip_has(overload);
+    backend = backend_of(call);
+  });
+  const Outputs outputs = describe(call);
+
+  Values results = overload.fills_out() ? Values() : allocate(outputs, device);
+  for (const c10::IValue& result : results) {
+    for_each_tensor(result, [&](const Tensor& tensor) { uses->add_result(tensor); });
+  }
+  // As on a card, it goes back to the allocator when the call returns, and only this stream can get it next.
+  Tensor workspace;
+  if (definition.workspace) {
+    workspace = allocate({Output::tensor({definition.workspace(call)}, at::kByte)}, device)[0].toTensor();
+    uses->add_result(workspace);
+  }
+  bump_versions(call);
+
+  const runtime::Stream& stream = runtime::current_stream(device.index());
+  OperatorWork work(call, outputs, results, workspace);
+  uses->select_parts(stream, work.call());
+  npu::Launch launch{.name = overload.schema.name().c_str(),
+                     .accesses = uses->accesses,
+                     .work = std::move(work),
+                     .tiny = npu::is_tiny(std::ssize(uses->accesses), uses->elements)};
+  if (definition.draws && definition.draws(call)) launch.draw.emplace();
+
+  const npu::RandomDraw draw =
+      !backend ? npu::launch(stream, launch)
+               : backend->launch_in_turn(stream, launch, [&](auto engine, auto timeout) {
+                   static_cast<OperatorWork&>(launch.work).join({std::move(engine), timeout});
+                 });
+  if (launch.draw) put_draw(results, outputs, draw);
+  return results;
+}
+
+}  // namespace anypu::vendor_ops

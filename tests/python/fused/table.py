@@ -1,0 +1,58 @@
+"""data/vendor_ops.tsv, and the table of docs/fused-operators.md that follows from it.
+
+`anypu run python tests/python/fused/table.py` writes that table.
+"""
+
+import csv
+import re
+from pathlib import Path
+
+import torch_npu  # noqa: F401
+from anypu._native import C
+
+ROOT = Path(__file__).resolve().parents[3]
+PAGE = ROOT / "docs" / "fused-operators.md"
+
+
+def read(name):
+    lines = [line for line in (ROOT / "data" / name).read_text().splitlines() if not line.startswith("#")]
+    return list(csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
+def qualified(schema):
+    return schema if "::" in schema.partition("(")[0] else f"npu::{schema}"
+
+
+# By the names of their overloads.
+ROWS = {qualified(row["schema"]).partition("(")[0]: row for row in read("vendor_ops.tsv")}
+
+
+def quoted(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def line_for(overload):
+    row = ROWS[overload.name]
+    towards = quoted(re.findall(r"\w+", (overload.gradient or "").rpartition("->")[2]))
+    cells = [
+        quoted([overload.name.removeprefix("npu::")]),
+        row["family"],
+        towards,
+        quoted(overload.written),
+        "yes" if overload.can_be_split else "",
+        ("only " if row["elsewhere"] else "") + row["chips"].replace(",", ", "),
+    ]
+    return f"| {' | '.join(cells)} |\n"
+
+
+def page_with_the_table():
+    overloads = {overload.name: overload for overload in C.vendor_ops.overloads()}
+    table = "| Operator | Family | Gradients of | Changes | DTensor | Series |\n|---|---|---|---|---|---|\n"
+    table += "".join(line_for(overloads[name]) for name in ROWS if name.startswith("npu::"))
+    page, count = re.subn(r"(?m)^\| Operator \| Family .*\n(\|.*\n)*", lambda _: table, PAGE.read_text())
+    assert count == 1
+    return page
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page_with_the_table())
