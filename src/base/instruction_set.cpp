@@ -28,6 +28,14 @@ void use_instruction_set(InstructionSet wanted) {
   chosen_instruction_set = wanted;
 }
 
+bool is_amd_processor() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 bool has_bfloat16_products() {
 #ifdef __x86_64__
   return instruction_set() == InstructionSet::kAvx512 && __builtin_cpu_supports("avx512bf16");

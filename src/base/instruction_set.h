@@ -28,6 +28,7 @@ void use_instruction_set(InstructionSet wanted);
 
 // Whether that set comes with products of bfloat16 values on this processor.
 bool has_bfloat16_products();
+bool is_amd_processor();
 
 template <typename Body>
 [[gnu::flatten, gnu::noinline]] void run_portably(Body body) {

@@ -96,6 +96,8 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
   const std::string& base = schema.name();
   built_in = base.starts_with("aten::") || base.starts_with("anypu::");
   is_foreach = base.starts_with("aten::_foreach_");
+  is_matrix_product = (base == "aten::mm" || base == "aten::addmm") &&
+                      (schema.overload_name().empty() || schema.overload_name() == "out");
   trusts_indices = base == "aten::embedding_dense_backward" ||
                    base == "aten::_embedding_bag_dense_backward" ||
                    base == "aten::_embedding_bag_per_sample_weights_backward";

@@ -42,6 +42,7 @@ struct OperatorInfo {
   // PyTorch's and ours. Other kernels may have side effects or need Python, so they never leave the caller.
   bool built_in = false;
   bool is_foreach = false;
+  bool is_matrix_product = false;
   // A backward kernel that takes `indices` on trust, and reads no result of the forward kernel that checks
   // them.
   bool trusts_indices = false;

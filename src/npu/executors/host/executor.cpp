@@ -6,6 +6,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "npu/executors/host/attention.h"
+#include "npu/executors/host/products.h"
 #include "npu/executors/host/thread_team.h"
 #include "npu/kernels/lending.h"
 #include "runtime/host_executor.h"
@@ -49,6 +50,7 @@ at::SDPBackend HostExecutor::choose_attention(const AttentionCall& call) const {
 
 void HostExecutor::call_kernel(const OperatorInfo& info, const c10::OperatorHandle& op,
                                torch::jit::Stack& stack, RandomDraw numbers) const {
+  if (info.is_matrix_product && multiply_with_onednn(op, stack)) return;
   if (info.trusts_indices) check_trusted_indices(info.schema, stack);
   if (info.generator_argument >= 0) stack[info.generator_argument] = host_generator_for(numbers);
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
