@@ -9,7 +9,7 @@ CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*
 # A file's tests share their ranks and builds, so each file stays with one worker.
 PYTEST = pytest -n $(JOBS) --maxprocesses 4 --dist loadfile --durations 10
 
-.PHONY: setup demo check test test-gpu test-stand-in test-install without-unity stress conformance conformance-compiled models frameworks lint format sanitize bench clean
+.PHONY: setup demo check test test-gpu test-stand-in test-install without-unity stress fuzz conformance conformance-compiled models frameworks lint format sanitize bench clean
 
 setup: .venv/ready
 	@if [ ! -f build/dev/build.ninja ] || [ -n "$(UNITY)" ]; then \
@@ -66,6 +66,12 @@ stress: setup
 # op_db through torch.compile. Each sample is compiled, so it takes hours on two cores.
 conformance-compiled: setup
 	cd tests/python && anypu run --chip generic --devices 2 python -m conformance.run --compile --samples 3
+
+# Random programs against the CPU, of which `make test` runs 300.
+fuzz: setup
+	cd tests/python && anypu run --devices 2 python -m fuzz.run --programs 14000
+	cd tests/python && anypu run --devices 2 --sanitize python -m fuzz.run --first 14000 --programs 3000
+	cd tests/python && anypu run --devices 2 --sanitize --shuffle 1 python -m fuzz.run --first 17000 --programs 3000
 
 conformance: setup
 	cd tests/python && anypu run --chip generic python -m conformance.run
