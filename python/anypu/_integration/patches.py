@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from . import vendor_ops
+from .kernel_flags import FLAG_PATCHES
 from .patching import Patch
 
 
@@ -159,7 +160,34 @@ def _finish_profiles(profiler: ModuleType) -> None:
     profiler.profile.__exit__ = stop
 
 
+def _swap_bytes_on_the_stream(storage: ModuleType) -> None:
+    import torch
+
+    original = storage._StorageBase.byteswap
+
+    @functools.wraps(original)
+    def byteswap(self: Any, dtype: torch.dtype) -> None:
+        if self.device.type != "npu":
+            return original(self, dtype)
+        numbers = (
+            torch.empty(0, dtype=torch.uint8, device=self.device)
+            .set_(self)
+            .view(-1, dtype.to_real().itemsize)
+        )
+        numbers.copy_(numbers.flip(1))
+        return None
+
+    storage._StorageBase.byteswap = byteswap
+
+
 PATCHES = [
+    *FLAG_PATCHES,
+    Patch(
+        "torch.storage",
+        "_StorageBase.byteswap",
+        "It swaps any device's bytes on the host, ahead of the work that is queued.",
+        _swap_bytes_on_the_stream,
+    ),
     Patch(
         "torch._ops",
         "OpOverload.__call__ OpOverloadPacket.__call__",

@@ -2,6 +2,7 @@
 
 import atexit
 import importlib
+import multiprocessing.util
 import os
 import sys
 from types import ModuleType
@@ -16,6 +17,7 @@ from torch_npu.utils.storage import _rebuild_npu_tensor
 
 from . import vendor_ops
 from .compiler_patches import DYNAMO_PATCHES, HOST_INDUCTOR_PATCHES
+from .failures import watch_workers
 from .gpu_patches import GPU_PATCHES
 from .patches import PATCHES
 from .patching import Patch, apply_patches
@@ -55,6 +57,8 @@ def register(device_module: ModuleType) -> None:
     _logging.configure()
     _step_times.start_if_asked()
     atexit.register(_prepare_exit)
+    watch_workers()
+    multiprocessing.util.register_after_fork(watch_workers, watch_workers)
 
 
 def transfer_if_asked() -> None:

@@ -364,3 +364,87 @@ def graph_replayed_while_its_input_is_refilled(fixed):
     after(current_stream(), side, fixed)
     graph.replay()
     return total.item()
+
+
+def rows(*numbers):
+    chosen = torch.tensor(numbers, device="npu")
+    synchronize()
+    return chosen
+
+
+INDEXED_WRITES = {
+    "index_copy": lambda cache, at: cache.index_copy_(0, at, cache.new_ones(2, 4)),
+    "index_put": lambda cache, at: cache.index_put_((at,), cache.new_ones(())),
+    "index_add": lambda cache, at: cache.T.index_add_(1, at, cache.new_ones(4, 2)),
+    "scatter": lambda cache, at: cache.scatter_(0, at[:, None].expand(2, 4), 3),
+    "put": lambda cache, at: cache.put_(at * 4, cache.new_ones(2)),
+    "masked_fill": lambda cache, at: cache.masked_fill_(
+        torch.isin(torch.arange(8, device="npu"), at)[:, None], 3
+    ),
+}
+OTHER_USES = {
+    "the_same": None,
+    "index": lambda cache, at: cache[at],
+    "slice": lambda cache, at: cache[at[0].item() :],
+}
+
+
+def indexed_rows(write, use):
+    def program(fixed):
+        cache, first, second = ready(8, 4), rows(0, 2), rows(3, 5) if fixed else rows(2, 5)
+        with stream(Stream()):
+            write(cache, first)
+            # The rows are those of the call, whatever happens to the indices afterwards.
+            first.fill_(5)
+        use(cache, second).sum() if use else write(cache, second)
+        synchronize()
+        return cache.sum().item()
+
+    return program
+
+
+for name, write in INDEXED_WRITES.items():
+    for other, use in OTHER_USES.items():
+        PROGRAMS[f"rows_of_{name}_and_{other}"] = indexed_rows(write, use), "two streams use the same memory"
+
+
+@racy(r"written by aten::add.*read by aten::mul")
+def missing_wait_inside_a_graph(fixed):
+    x, side, graph = ready(), Stream(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        side.wait_stream(current_stream())
+        y = x + 1
+        after(side, current_stream(), fixed)
+        with stream(side):
+            z = y * 2
+        current_stream().wait_stream(side)
+    x.fill_(2)
+    graph.replay()
+    return z.sum().item()
+
+
+@racy(r"read by aten::mul.*written by aten::fill_")
+def freed_inside_a_graph(fixed):
+    side, graph = Stream(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        y = torch.ones(N, device="npu")
+        side.wait_stream(current_stream())
+        with stream(side):
+            z = y * 2
+        if fixed:
+            y.record_stream(side)
+        del y
+        torch.ones(N, device="npu")
+        current_stream().wait_stream(side)
+    graph.replay()
+    return z.sum().item()
+
+
+@racy("the host uses a pinned buffer")
+def download_read_through_numpy_and_back(fixed):
+    pinned = torch.zeros(N).pin_memory()
+    again = torch.from_numpy(pinned.numpy())
+    pinned.copy_(ready(), non_blocking=True)
+    if fixed:
+        synchronize()
+    return again.sum().item()

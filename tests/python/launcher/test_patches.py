@@ -17,7 +17,7 @@ from anypu._integration.compiler_patches import DYNAMO_PATCHES, HOST_INDUCTOR_PA
 from anypu._integration.gpu_patches import GPU_PATCHES
 from anypu._integration.patches import PATCHES
 from anypu._integration.patching import Patch, apply_patches
-from support import ROOT, run_plain
+from support import ROOT, busy, run_plain
 
 pytestmark = pytest.mark.host_only("these choose their own patches")
 HOST_PATCHES = PATCHES + DYNAMO_PATCHES + HOST_INDUCTOR_PATCHES + BACKEND_PATCHES
@@ -125,6 +125,28 @@ def replace_sharded_scaler():
 
 def allow_on_lazy_parameters():
     return torch.nn.LazyLinear(1).npu().weight.is_npu
+
+
+def waits_for_queued_work(change):
+    with busy():
+        queued = torch.npu.current_stream().record_event()
+        change()
+        return queued.query()
+
+
+def wait_in_setters():
+    return waits_for_queued_work(lambda: torch.set_default_dtype(torch.bfloat16))
+
+
+def wait_in_properties():
+    return waits_for_queued_work(lambda: setattr(torch.backends.mkldnn, "enabled", False))
+
+
+def swap_bytes_on_the_stream():
+    x = torch.zeros(2, dtype=torch.int16, device="npu")
+    with busy():
+        x.add_(1).untyped_storage().byteswap(torch.int16)
+    return x.tolist() == [256] * 2
 
 
 def complete_groups():

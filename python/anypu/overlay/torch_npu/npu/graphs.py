@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ PoolHandle = tuple[int, int]
 _NO_UPDATES = "a recorded operator's arguments cannot be changed; capture the graph again"
 # Graphs can share a pool's memory only if they were captured on one stream.
 _capture_streams: dict[int, streams.Stream] = {}
+_capturing: "weakref.WeakValueDictionary[torch.Stream, NPUGraph]" = weakref.WeakValueDictionary()
 
 
 def _capture_stream(device: int) -> streams.Stream:
@@ -52,14 +54,31 @@ class NPUGraph:
             )
             raise RuntimeError(message + pta_error(ErrCode.PARAM))
         self._graph.begin(pool or (0, 0))
+        _capturing[streams.current_stream()] = self
 
     def capture_end(self) -> None:
         self._graph.end()
+        del _capturing[streams.current_stream()]
         if not self._may_be_empty and not self._graph.launches() and sys.exc_info()[0] is None:
             message = (
                 "The npu graph is empty. Work on another device or stream runs at once, and is not captured."
             )
             warnings.warn(message, stacklevel=2)
+
+    @staticmethod
+    def get_currently_capturing_graph() -> "NPUGraph":
+        """The graph whose capture began on the current stream."""
+        graph = _capturing.get(streams.current_stream())
+        if graph is None or not is_current_stream_capturing():
+            raise RuntimeError("The current stream is not being captured" + pta_error(ErrCode.VALUE))
+        return graph
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        """A capture follows every generator that it draws from, so this only checks its argument."""
+        if generator.device.type != "npu":
+            raise RuntimeError(
+                f"Expected an npu generator, not one of {generator.device}" + pta_error(ErrCode.PARAM)
+            )
 
     def replay(self) -> None:
         self._graph.replay()
