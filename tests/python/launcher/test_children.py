@@ -24,6 +24,8 @@ def test_a_child_keeps_the_device_whatever_it_does_to_the_path():
     )
     script = "; ".join([*(f"{way} -c {finds}" for way in ways), f"PYTHONPATH=. {PYTHON} -I -c {uses}"])
     assert run(ANYPU, "run", "--devices", "3", "sh", "-ec", script).stdout == "True\n" * 4 + "npu 3\n"
+    without = f"env -u ANYPU_DEVICES -u PYTHONPATH {PYTHON} -c {finds}"
+    assert run(ANYPU, "run", "sh", "-ec", without).stdout == "False\n"
 
 
 def test_the_variables_that_the_docs_name_for_tox_are_enough():

@@ -97,6 +97,6 @@ def test_an_uncaught_exception_does_not_wait_for_queued_work():
 
 
 @pytest.mark.host_only("on a GPU, a bad index ends the process's use of it")
-def test_an_error_that_nobody_saw_is_printed_at_exit():
+def test_an_error_that_nobody_saw_fails_the_process():
     code = "import torch; x = torch.ones(3, device='npu'); x[x.long() * 9]"
-    assert "without seeing this error: aten::index.Tensor failed" in run_on(code).stderr
+    assert "without seeing this error: aten::index.Tensor failed" in run_on(code, status=1).stderr
