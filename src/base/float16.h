@@ -34,28 +34,20 @@ inline uint16_t to_float16(float value) {
   return choose(magnitude >= 143 << 23, special, finite) | (bits_of(value) >> 16 & 0x8000);
 }
 
-// These two change a uint32_t or a vector of them in place, because the way to pass a vector by value depends
-// on the instruction set.
+// Leaves the nearest bfloat16 in the upper half. It changes a uint32_t or a vector of them in place, because
+// the way to pass a vector by value depends on the instruction set. A NaN stays one only if its lower half is
+// zero, as it is after arithmetic on bfloat16 values.
 template <typename Bits>
-void widen_bfloat16(Bits& bits) {
-  bits <<= 16;
-}
-// A NaN stays one only if its low half is zero, as it is after arithmetic on bfloat16 values.
-template <typename Bits>
-void narrow_to_bfloat16(Bits& bits) {
-  bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+void round_to_bfloat16(Bits& bits) {
+  bits += 0x7fff + (bits >> 16 & 1);
 }
 
-inline float from_bfloat16(uint16_t value) {
-  uint32_t bits = value;
-  widen_bfloat16(bits);
-  return from_bits(bits);
-}
+inline float from_bfloat16(uint16_t value) { return from_bits(static_cast<uint32_t>(value) << 16); }
 
 inline uint16_t to_bfloat16(float value) {
-  uint32_t bits = choose(magnitude_of(value) > 0x7f800000, 0x7fc00000, bits_of(value));
-  narrow_to_bfloat16(bits);
-  return bits;
+  uint32_t bits = bits_of(value);
+  round_to_bfloat16(bits);
+  return choose(magnitude_of(value) > 0x7f800000, 0x7fc00000, bits) >> 16;
 }
 
 }  // namespace anypu

@@ -41,16 +41,15 @@ struct BFloat16 {
   static void load(Lanes<Wide, N>& to, const Stored* from) {
     Lanes<Stored, N> narrow;
     std::memcpy(&narrow, from, sizeof(narrow));
-    auto bits = __builtin_convertvector(narrow, Lanes<uint32_t, N>);
-    widen_bfloat16(bits);
+    const auto bits = __builtin_convertvector(narrow, Lanes<uint32_t, N>) << 16;
     std::memcpy(&to, &bits, sizeof(to));
   }
   template <size_t N>
   static void store(Stored* to, const Lanes<Wide, N>& from) {
     Lanes<uint32_t, N> bits;
     std::memcpy(&bits, &from, sizeof(bits));
-    narrow_to_bfloat16(bits);
-    const auto narrow = __builtin_convertvector(bits, Lanes<Stored, N>);
+    round_to_bfloat16(bits);
+    const auto narrow = __builtin_convertvector(bits >> 16, Lanes<Stored, N>);
     std::memcpy(to, &narrow, sizeof(narrow));
   }
 };
