@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
 namespace anypu::npu {
@@ -10,5 +11,7 @@ torch::Library& kernel_library(const char* operator_namespace = "aten",
 
 // Registers a kernel for an `aten` operator, unless the executor has one of its own.
 void fill_in(const char* name, torch::CppFunction kernel);
+// Whether fill_in was called for it, so that it exists with every executor.
+bool is_filled_in(const c10::OperatorHandle& op);
 
 }  // namespace anypu::npu

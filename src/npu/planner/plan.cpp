@@ -86,7 +86,7 @@ PlanCache& plan_cache = *new PlanCache();
 
 }  // namespace
 
-Plan::Plan(const Invocation& invocation) : info(invocation.info) {
+Plan::Plan(const Invocation& invocation) : info(invocation.info), verdict(info, invocation.arguments) {
   slots.reserve(invocation.operands.size());
   for (const Operand& operand : invocation.operands) slots.push_back({operand, Layout::of(*operand.tensor)});
 }

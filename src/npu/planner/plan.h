@@ -7,6 +7,7 @@
 
 #include "npu/kernels/alias.h"
 #include "npu/planner/invocation.h"
+#include "npu/rules/verdict.h"
 
 namespace anypu::npu {
 
@@ -55,6 +56,8 @@ struct Plan {
   bool is_tiny() const;
 
   const OperatorInfo& info;
+  // See Note [Where rules are checked].
+  const Verdict verdict;
   std::vector<Slot> slots;
   std::vector<Result> results;
   std::vector<Output> outputs;

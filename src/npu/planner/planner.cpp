@@ -180,9 +180,16 @@ Planned make_plan(const Invocation& invocation, const runtime::Stream& stream) {
 }  // namespace
 
 Planned plan_for(const Invocation& invocation, const runtime::Stream& stream) {
-  if (invocation.info.waits_for_stream(invocation.arguments))
-    return run_and_describe(invocation, stream, LaunchKind::kHostRead, Timing::kInStreamOrder);
-  Planned planned{find_plan(invocation.signature())};
+  const OperatorInfo& info = invocation.info;
+  const bool waits = info.waits_for_stream(invocation.arguments);
+  Planned planned{waits ? nullptr : find_plan(invocation.signature())};
+  // Before planning, which may run the kernel.
+  if (planned.plan) {
+    planned.plan->verdict.deliver(info.schema, invocation.arguments);
+  } else {
+    Verdict(info, invocation.arguments).deliver(info.schema, invocation.arguments);
+  }
+  if (waits) return run_and_describe(invocation, stream, LaunchKind::kHostRead, Timing::kInStreamOrder);
   if (!planned.plan) planned = make_plan(invocation, stream);
   if (planned.plan->runs_on_caller && !planned.results) return run_after_draining(invocation, stream);
   return planned;

@@ -8,6 +8,7 @@
 #include "npu/kernels/executor.h"
 #include "npu/kernels/library.h"
 #include "npu/planner/run_operator.h"
+#include "npu/rules/verdict.h"
 
 namespace anypu::npu {
 namespace {
@@ -29,8 +30,13 @@ class NamedKernel final : public c10::OperatorKernel {
   std::atomic<const OperatorInfo*> info_{nullptr};
 };
 
+// An operator that only the executor has would pass there, and fail on the CPU and on a card.
 bool has_kernel(const c10::OperatorHandle& op) {
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || executor().has_own_kernel(op);
+  if (op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) return true;
+  const auto& [name, overload] = op.operator_name();
+  return executor().has_own_kernel(op) &&
+         (op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU) || is_filled_in(op) ||
+          rulebook().kernel_for(name, overload) != chip::Kernel::kNone);
 }
 
 void run_unnamed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -61,6 +67,7 @@ void claim_remaining_operators() {
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);
     if (!op || !is_claimed(*op)) continue;
+    mark_as_planned(*op);
     (name.name.starts_with("aten::") ? aten : ours)
         .impl(c10::toString(name).c_str(),
               torch::CppFunction::makeFromBoxedFunctor(std::make_unique<NamedKernel>()));

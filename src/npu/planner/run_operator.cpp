@@ -7,7 +7,6 @@
 #include "npu/launch/launch.h"
 #include "npu/planner/indexed_access.h"
 #include "npu/planner/planner.h"
-#include "npu/rules/observer.h"
 
 namespace anypu::npu {
 namespace {
@@ -81,7 +80,6 @@ void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
     return info.op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack);
   }
   invocation.check_devices();
-  note_if_fallback(info);
   for (const Operand& operand : invocation.operands) check_within_storage(*operand.tensor, info.name.c_str());
   const runtime::Stream& stream = runtime::current_stream(invocation.device);
 

@@ -112,6 +112,4 @@ void observe_operators() {
   }
 }
 
-void note_if_fallback(const OperatorInfo& info) { Verdict(info, {}).deliver(info.schema, {}); }
-
 }  // namespace anypu::npu

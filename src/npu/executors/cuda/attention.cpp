@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_ops.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention.h>
@@ -14,6 +15,7 @@
 #include <ATen/ops/stack.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "npu/executors/cuda/attention_gate.h"
 #include "npu/handles.h"
 #include "npu/kernels/alias.h"
 #include "npu/kernels/executor.h"
@@ -28,9 +30,12 @@ using at::Tensor;
 Tensor shaped_like(const Tensor& tensor) {
   if (!tensor.is_privateuseone()) return tensor;
   const c10::InferenceMode ordinary_tensors(false);
-  Tensor likeness = tensor_over(borrow_storage(nullptr, 0, kernel_device(tensor.device().index())),
+  // Some kernels are chosen only for aligned addresses. Every block is aligned, so the offset decides.
+  void* const aligned = reinterpret_cast<void*>(uintptr_t{512});
+  Tensor likeness = tensor_over(borrow_storage(aligned, 0, kernel_device(tensor.device().index())),
                                 Layout::contiguous(0, tensor.scalar_type()), 0);
-  likeness.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sym_sizes(), tensor.sym_strides());
+  likeness.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sym_sizes(), tensor.sym_strides(),
+                                                        tensor.sym_storage_offset());
   likeness.set_requires_grad(tensor.requires_grad());
   return likeness;
 }
@@ -41,6 +46,7 @@ int64_t choose_for_npu(const Tensor& query, const Tensor& key, const Tensor& val
   runtime::Runtime::get();
   const at::SDPBackend choice =
       choose_attention(query, key, value, mask, dropout, causal, scale, grouped_heads);
+  if (choice != at::SDPBackend::flash_attention) admit_attention(choice, at::isTensorSubclassLike(query));
   return static_cast<int64_t>(choice == at::SDPBackend::flash_attention ? at::SDPBackend::overrideable
                                                                         : choice);
 }
@@ -66,6 +72,7 @@ auto flash_attention(const Tensor& query, const Tensor& key, const Tensor& value
   TORCH_CHECK_NOT_IMPLEMENTED(!mask || !mask->defined(),
                               "With --on cuda this operator is FlashAttention, which takes no mask. Call "
                               "scaled_dot_product_attention.");
+  admit_attention(at::SDPBackend::flash_attention, /*traced=*/false);
   auto results =
       at::_scaled_dot_product_flash_attention(widened(query), widened(key), widened(value), dropout, causal,
                                               return_debug_mask, scale_or_default(scale, query));
@@ -104,6 +111,7 @@ void describe_gradients(const c10::OperatorHandle& op, torch::jit::Stack* stack)
 }  // namespace
 
 void register_attention() {
+  register_gated_attention();
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_for_npu);
   kernel_library()
       .impl("_fused_sdp_choice", TORCH_FN(choose_for_npu))
