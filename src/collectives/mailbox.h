@@ -21,6 +21,12 @@ class Transfer {
         peer_(peer),
         owner_(std::move(owner)) {}
 
+  // Another message between the same memory and peer. This one must never have been started.
+  std::shared_ptr<Transfer> repeated() const {
+    return std::make_shared<Transfer>(Block{data_.data(), envelope_.count}, envelope_.type, peer(),
+                                      envelope_.tag, owner_);
+  }
+
   bool is_done() const { return done_.load(); }
   // For a receive from any source, the sender once it is done.
   int peer() const { return peer_.load(); }
@@ -58,6 +64,8 @@ class Mailbox {
   void wait(const Transfer& transfer, Timeout timeout);
   // Whether wait() would return or throw at once.
   bool test(const Transfer& transfer);
+  // Once the group has failed, no transfer touches its memory after this returns.
+  void finish_copying() { const std::lock_guard lock(mutex_); }
 
  private:
   // A message whose envelope has been read. Without a matching receive its data goes to `stash`.

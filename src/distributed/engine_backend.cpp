@@ -26,14 +26,20 @@ class BatchWork final : public c10d::Work {
     return all;
   }
 
-  // Calls end in the order in which their futures were asked for, so the last speaks for all.
+  // On the host, calls end in the order in which their futures were asked for, so waiting after the last does
+  // not block. On a device it makes a stream wait.
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    auto future = make_future();
-    future->markCompleted(std::vector<at::Tensor>());
-    for (const WorkPtr& part : parts_) future = part->getFuture();
-    return future->then(
-        [all = result()](c10::ivalue::Future& last) { return last.value(), c10::IValue(all); },
-        future->elementType());
+    std::vector futures{make_future()};
+    futures[0]->markCompleted(std::vector<at::Tensor>());
+    for (const WorkPtr& part : parts_) futures.push_back(part->getFuture());
+    const auto last = std::move(futures.back());
+    futures.pop_back();
+    return last->then(
+        [futures, all = result()](c10::ivalue::Future& ended) {
+          for (const auto& future : futures) future->wait();
+          return ended.value(), c10::IValue(all);
+        },
+        last->elementType());
   }
 
  private:
@@ -118,6 +124,11 @@ WorkPtr EngineBackend::endCoalescing() {
   const std::lock_guard lock(mutex_);
   TORCH_CHECK(batch_, rules_.backend(), ": coalescing ends without having started");
   return c10::make_intrusive<BatchWork>(rank_, *std::exchange(batch_, std::nullopt));
+}
+
+bool EngineBackend::is_coalescing() {
+  const std::lock_guard lock(mutex_);
+  return batch_.has_value();
 }
 
 WorkPtr EngineBackend::collect(WorkPtr work) {

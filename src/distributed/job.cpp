@@ -16,7 +16,7 @@ void Routine::run(collectives::Communicator& communicator) const {
 }
 
 collectives::Block Job::use(const at::Tensor& tensor, bool reads, bool writes) {
-  uses.push_back({tensor, writes});
+  uses.push_back({tensor, reads, writes});
   const size_t count = tensor.nbytes() / size_of(engine_type(tensor.scalar_type()));
   if (count == 0) return {};
   npu::check_within_storage(tensor, name);

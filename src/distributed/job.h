@@ -25,6 +25,7 @@ class Job {
  public:
   struct Use {
     at::Tensor tensor;
+    bool reads;
     bool writes;
   };
 

@@ -1,168 +1,20 @@
 #include "distributed/npu_backend.h"
 
-#include <c10/core/Event.h>
-#include <c10/core/StreamGuard.h>
-
-#include "base/interrupt.h"
 #include "distributed/registration.h"
-#include "npu/launch/launch.h"
+#include "distributed/transfer_work.h"
 #include "portable/dist/backend_registry.h"
 
 namespace anypu::distributed {
 namespace {
 
-const c10::impl::DeviceGuardImplInterface& npu_guard() { return *c10::impl::getDeviceGuardImpl(npu::kNpu); }
-
-std::shared_ptr<c10::Event> event_at_end_of(c10::Stream stream) {
-  auto event = std::make_shared<c10::Event>(npu::kNpu);
-  event->record(stream);
-  return event;
-}
-
-template <class Work>
-void launch_job(c10::Stream stream, const Job& job, Work work) {
-  c10::SmallVector<npu::Access, 2> accesses;
-  for (const Job::Use& use : job.uses) {
-    accesses.push_back(npu::Access::of(use.tensor, use.writes));
-    npu_guard().recordDataPtrOnStream(use.tensor.storage().data_ptr(), stream);
-  }
-  npu::launch(npu::runtime_stream(stream), {.name = job.name,
-                                            .kind = npu::LaunchKind::kCollective,
-                                            .accesses = accesses,
-                                            .work = npu::FunctionWork(std::move(work))});
-}
-
-// Polls, because synchronizing would use up the failure that the program's next synchronization should raise.
-void poll_until(const std::function<bool()>& done) {
-  std::chrono::microseconds pause{20};
-  wait_interruptibly([&] {
-    if (done()) return true;
-    std::this_thread::sleep_for(pause);
-    pause = std::min<std::chrono::microseconds>(pause * 2, std::chrono::milliseconds(5));
-    return false;
+// Recording such a tensor on the caller's stream would protect all its later uses there as well. On a card
+// only the collective's use is protected.
+bool uses_memory_of_another_stream(const Job& job, const runtime::Stream& stream) {
+  return std::ranges::any_of(job.uses, [&](const Job::Use& use) {
+    const runtime::Block* block = npu::block_of(use.tensor.storage().data_ptr());
+    return block != nullptr && block->stream != &stream;
   });
 }
-
-// Ends at a point of the stream that runs it.
-class StreamWork : public c10d::Work {
- public:
-  StreamWork(const CommunicatorPtr& communicator, Job& job, c10::Stream stream)
-      : Work(communicator->group().rank(), job.type),
-        stream_(stream),
-        communicator_(communicator),
-        results_(std::move(job.results)) {}
-
-  // Marks the end. A future made any later would also wait for the calls that have followed.
-  void end_here(bool with_future) {
-    end_->record(stream_);
-    if (with_future) make_stream_future();
-  }
-
-  const std::shared_ptr<c10::Event>& end() const { return end_; }
-  bool isCompleted() override { return end_->query(); }
-
-  bool isSuccess() const override {
-    const CommunicatorPtr communicator = communicator_.lock();
-    return !communicator || !communicator->group().has_failed();
-  }
-
-  void synchronize() override {
-    ensure_end();
-    end_->block(npu_guard().getStream(stream_.device()));
-    forget_waited_work(*this);
-  }
-
-  // As with NCCL, the host waits too for a barrier, and when given a timeout.
-  bool wait(std::chrono::milliseconds timeout) override {
-    synchronize();
-    if (timeout > kNoTimeout) {
-      const auto start = std::chrono::steady_clock::now();
-      poll_until([&] { return end_->query() || std::chrono::steady_clock::now() - start > timeout; });
-      TORCH_CHECK_WITH(DistBackendError, end_->query(), "wait() timed out after ",
-                       collectives::format_seconds(timeout),
-                       error_line(ErrorModule::kDist, ErrorCode::kTimeout));
-    }
-    if (timeout > kNoTimeout || opType_ == c10d::OpType::BARRIER) end_->synchronize();
-    return true;
-  }
-
-  void blockCurrentStream() override { synchronize(); }
-  std::vector<at::Tensor> result() override { return results_; }
-
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    ensure_end();
-    const std::lock_guard lock(mutex_);
-    if (!future_) make_stream_future();
-    return future_;
-  }
-
- protected:
-  virtual void ensure_end() {}
-
-  const c10::Stream stream_;
-  const std::shared_ptr<c10::Event> end_ = std::make_shared<c10::Event>(npu::kNpu);
-
- private:
-  void make_stream_future() {
-    const c10::StreamGuard guard(stream_);
-    future_ = make_future({stream_.device()});
-    future_->markCompleted(results_);
-  }
-
-  const std::weak_ptr<collectives::Communicator> communicator_;
-  const std::vector<at::Tensor> results_;
-  c10::intrusive_ptr<c10::ivalue::Future> future_;
-};
-
-// The stream starts a transfer at the call, but stops for it only once somebody needs it to have ended.
-// Otherwise a receive would hold up the send behind it, which on a card has a stream of its own.
-class TransferWork final : public StreamWork {
- public:
-  TransferWork(CommunicatorPtr communicator, Job job, c10::Stream stream,
-               collectives::Mailbox::Handle transfer)
-      : StreamWork(communicator, job, stream),
-        pending_(std::move(communicator)),
-        job_(std::move(job)),
-        transfer_(std::move(transfer)) {}
-
-  // The tensor's memory must not be reused before the transfer has ended.
-  ~TransferWork() override {
-    try {
-      TransferWork::ensure_end();
-    } catch (const std::exception& error) {
-      TORCH_WARN("A ", job_.name, " that nobody waited for may be incomplete: ", error.what());
-    }
-  }
-
-  bool isCompleted() override {
-    {
-      const std::lock_guard lock(mutex_);
-      if (pending_ && !pending_->mailbox().test(*transfer_)) return false;
-    }
-    ensure_end();
-    return end_->query();
-  }
-
-  int sourceRank() const override {
-    end_->synchronize();
-    return transfer_->peer();
-  }
-
- private:
-  void ensure_end() override {
-    const std::lock_guard lock(mutex_);
-    if (!pending_) return;
-    launch_job(stream_, job_, [engine = std::move(pending_), routine = job_.routine, transfer = transfer_] {
-      engine->mailbox().wait(*transfer, routine.timeout);
-      routine.staging.store();
-    });
-    end_here(/*with_future=*/false);
-  }
-
-  CommunicatorPtr pending_;
-  const Job job_;
-  const collectives::Mailbox::Handle transfer_;
-};
 
 struct NamedBackends {
   std::mutex mutex;
@@ -190,43 +42,43 @@ void register_npu_backends() {
   });
 }
 
-c10::Stream NpuBackend::stream_for(const Job& job, bool blocking) {
+const runtime::Stream& NpuBackend::callers_stream(const Job& job) {
   const c10::Device device =
-      job.uses.empty() ? getBoundDeviceId().value_or(npu_guard().getDevice()) : job.uses[0].tensor.device();
-  const c10::Stream callers = npu_guard().getStream(device);
-  c10::Stream stream = callers;
-  if (!blocking) {
-    auto known = streams_.find(device.index());
-    if (known == streams_.end())
-      known = streams_.emplace(device.index(), npu_guard().getNewStream(device, 0)).first;
-    stream = known->second;
-    event_at_end_of(callers)->block(stream);
-  }
-  if (latest_end_) latest_end_->block(stream);
-  return stream;
+      job.uses.empty() ? getBoundDeviceId().value_or(npu::kNpu) : job.uses[0].tensor.device();
+  return runtime::current_stream(npu::index_or_current(device.index()));
+}
+
+const std::shared_ptr<Lane>& NpuBackend::lane_behind(const runtime::Stream& callers, Route route) {
+  std::shared_ptr<Lane>& lane = lanes_[{callers.device(), route}];
+  if (!lane) lane = std::make_shared<Lane>(callers.device());
+  lane->stream.wait_stream(callers);
+  return lane;
 }
 
 WorkPtr NpuBackend::run(CommunicatorPtr communicator, Job job, bool blocking) {
-  const std::lock_guard lock(stream_mutex_);
-  const c10::Stream stream = stream_for(job, blocking);
+  const std::lock_guard lock(lanes_mutex_);
+  const runtime::Stream& callers = callers_stream(job);
+  const bool stays = blocking && !uses_memory_of_another_stream(job, callers);
+  const runtime::Stream& stream = stays ? callers : lane_behind(callers, std::nullopt)->stream;
   auto work = c10::make_intrusive<StreamWork>(communicator, job, stream);
-  launch_job(stream, job,
-             [engine = std::move(communicator), routine = std::move(job.routine)] { routine.run(*engine); });
+  collectives_->before(stream);
+  launch_job(
+      stream, job,
+      GroupWork(std::move(communicator), [routine = std::move(job.routine)](
+                                             collectives::Communicator& engine) { routine.run(engine); }),
+      collectives_);
+  collectives_->after(stream);
   work->end_here(/*with_future=*/!blocking);
-  latest_end_ = work->end();
+  if (blocking && !stays) callers.wait_stream(stream);
   return work;
 }
 
 WorkPtr NpuBackend::post(CommunicatorPtr communicator, Job job, collectives::Mailbox::Handle transfer) {
-  const std::lock_guard lock(stream_mutex_);
-  const c10::Stream stream = stream_for(job, /*blocking=*/false);
-  launch_job(stream, job, [communicator, transfer, staging = job.routine.staging, type = job.type] {
-    staging.load();
-    collectives::Mailbox& mailbox = communicator->mailbox();
-    type == c10d::OpType::SEND ? mailbox.send(transfer) : mailbox.receive(transfer);
-  });
-  latest_end_ = event_at_end_of(stream);
-  return c10::make_intrusive<TransferWork>(std::move(communicator), std::move(job), stream,
+  const std::lock_guard lock(lanes_mutex_);
+  const auto& lane = lane_behind(callers_stream(job), std::pair(job.type, transfer->peer()));
+  // A card runs a batch of transfers on the stream of its collectives.
+  if (is_coalescing()) collectives_->before(lane->stream);
+  return c10::make_intrusive<TransferWork>(std::move(communicator), std::move(job), lane,
                                            std::move(transfer));
 }
 
@@ -236,21 +88,29 @@ npu::RandomDraw NpuBackend::launch_in_turn(
   std::apply(join, start_without_job());
   launch.kind = npu::LaunchKind::kCollective;
   launch.tiny = false;
-  const std::lock_guard lock(stream_mutex_);
-  if (latest_end_) latest_end_->block(npu::torch_stream(stream));
+  launch.replay = collectives_;
+  const std::lock_guard lock(lanes_mutex_);
+  collectives_->before(stream);
   const npu::RandomDraw draw = npu::launch(stream, launch);
-  latest_end_ = event_at_end_of(npu::torch_stream(stream));
+  collectives_->after(stream);
   return draw;
 }
 
 void NpuBackend::drain() {
-  std::vector<std::shared_ptr<c10::Event>> ends;
-  if (const std::lock_guard lock(stream_mutex_); latest_end_) {
-    ends.push_back(latest_end_);
-    // Transfers end on the group's streams, outside the chain of calls.
-    for (const auto& [device, stream] : streams_) ends.push_back(event_at_end_of(stream));
+  std::vector<std::shared_ptr<const runtime::Event>> ends;
+  {
+    const std::lock_guard lock(lanes_mutex_);
+    if (auto end = collectives_->latest_end()) ends.push_back(std::move(end));
+    for (const auto& [place, lane] : lanes_) {
+      if (!lane) continue;
+      const auto end = std::make_shared<runtime::Event>();
+      end->record(lane->stream);
+      ends.push_back(end);
+    }
   }
-  poll_until([&] { return std::ranges::all_of(ends, &c10::Event::query); });
+  poll_until([&] { return std::ranges::all_of(ends, &runtime::Event::query); });
+  const std::lock_guard lock(lanes_mutex_);
+  lanes_.clear();
 }
 
 HcclBackend::HcclBackend(GroupSpec spec, const Options& options)

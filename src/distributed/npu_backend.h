@@ -1,18 +1,17 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <variant>
 
-#include <c10/core/Event.h>
-#include <c10/core/Stream.h>
-
 #include "distributed/engine_backend.h"
-#include "npu/launch/launch.h"
+#include "distributed/lane.h"
 
 namespace anypu::distributed {
 
-// `hccl` and `lccl`. A blocking collective runs on the caller's stream. Other calls run on a stream of the
-// group's, after the work that the caller's had at the call. Waiting makes a stream wait, not the host.
+// `hccl` and `lccl`. Calls run on lanes of the group's, after the work that the caller's stream had at the
+// call: one for the collectives, and one for each peer and direction. A blocking collective stays on the
+// caller's stream where nothing can tell. Waiting makes a stream wait, not the host.
 class NpuBackend : public EngineBackend {
  public:
   bool supportsCoalescing() const override { return true; }
@@ -30,13 +29,18 @@ class NpuBackend : public EngineBackend {
   WorkPtr post(CommunicatorPtr communicator, Job job, collectives::Mailbox::Handle transfer) override;
   void drain() override;
 
-  // Where the job runs, made to wait for the caller's stream and for the group's previous call.
-  c10::Stream stream_for(const Job& job, bool blocking);
+  // A transfer's direction and peer. Empty for collectives.
+  using Route = std::optional<std::pair<c10d::OpType, int>>;
 
-  std::mutex stream_mutex_;
-  std::map<c10::DeviceIndex, c10::Stream> streams_;
-  // The end of the latest call. The engine runs one collective at a time, whichever streams they are on.
-  std::shared_ptr<c10::Event> latest_end_;
+  const runtime::Stream& callers_stream(const Job& job);
+  // Makes the lane wait for the caller's stream. Needs the mutex.
+  const std::shared_ptr<Lane>& lane_behind(const runtime::Stream& callers, Route route);
+
+  std::mutex lanes_mutex_;
+  // By device and route.
+  std::map<std::pair<int, Route>, std::shared_ptr<Lane>> lanes_;
+  // The engine runs one collective at a time.
+  const std::shared_ptr<CallOrder> collectives_ = std::make_shared<CallOrder>();
 };
 
 class HcclBackend final : public NpuBackend {

@@ -2,6 +2,8 @@
 
 #include <array>
 #include <atomic>
+#include <mutex>
+#include <span>
 #include <vector>
 
 #include "runtime/memory/caching_allocator.h"
@@ -17,6 +19,8 @@ class Device {
   // As on a card, new streams come round-robin from a pool for each of the two priorities.
   static constexpr int kStreamsPerPriority = 32;
   static constexpr int kStreams = 1 + 2 * kStreamsPerPriority;
+  // With those that are made for borrow_stream.
+  static constexpr int kMostStreams = 1024;
 
   Device(int index, Executor& executor, const Settings& settings, Sanitizer* sanitizer = nullptr);
 
@@ -24,6 +28,12 @@ class Device {
   const Stream& stream(int64_t id) const;
   // Any negative priority is high.
   const Stream& next_stream(int priority);
+  // An idle stream outside the pools, which nobody else gets until it is returned. When there can be no more,
+  // one of a pool.
+  const Stream& borrow_stream();
+  void return_stream(const Stream& stream);
+  // Their ids count from 0.
+  int stream_count() const { return stream_count_.load(std::memory_order_acquire); }
   CachingAllocator& allocator() { return allocator_; }
 
   // Waits for every stream, and throws the first failure.
@@ -33,7 +43,18 @@ class Device {
   bool idle() const;
 
  private:
-  std::vector<std::unique_ptr<Stream>> streams_;
+  std::span<const std::unique_ptr<Stream>> streams() const {
+    return std::span(streams_).first(stream_count());
+  }
+  const Stream& add_stream(int priority);
+
+  const int index_;
+  Executor& executor_;
+  Sanitizer* const sanitizer_;
+  std::array<std::unique_ptr<Stream>, kMostStreams> streams_;
+  std::atomic<int> stream_count_{0};
+  std::mutex borrowing_mutex_;
+  std::vector<const Stream*> returned_;
   std::array<std::atomic<unsigned>, 2> handed_out_{};
   CachingAllocator allocator_;
 };

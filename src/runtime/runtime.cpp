@@ -152,7 +152,7 @@ void Runtime::finish_work_or_drop_it(bool finish_work) {
   if (work_abandoned()) return;
   drain();
   for (const auto& device : devices_) {
-    for (int id = 0; id < Device::kStreams; ++id) {
+    for (int id = 0; id < device->stream_count(); ++id) {
       try {
         if (device->stream(id).queue().used() && device->stream(id).capture() == nullptr)
           device->stream(id).synchronize();

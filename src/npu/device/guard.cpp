@@ -51,8 +51,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     const c10::Stream previous = getStream(stream.device());
-    TORCH_CHECK_VALUE(stream.id() >= 0 && stream.id() < runtime::Device::kStreams,
-                      "There is no npu stream with id ", stream.id());
+    TORCH_CHECK_VALUE(
+        stream.id() >= 0 && stream.id() < runtime_device(previous.device_index()).stream_count(),
+        "There is no npu stream with id ", stream.id());
     runtime::set_current_stream_id(previous.device_index(), static_cast<int>(stream.id()));
     return previous;
   }

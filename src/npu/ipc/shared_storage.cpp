@@ -134,7 +134,7 @@ void return_borrowed(void* context) {
   if (runtime::Runtime::in_bad_fork()) return;
   const std::shared_ptr<Borrowed> borrowed(static_cast<Borrowed*>(context));
   for (int device = 0; device < runtime::Runtime::device_count(); ++device) {
-    for (int id = 0; id < runtime::Device::kStreams; ++id) {
+    for (int id = 0; id < runtime_device(device).stream_count(); ++id) {
       runtime::Queue& queue = runtime_device(device).stream(id).queue();
       if (!queue.idle()) queue.submit(runtime::make_task([borrowed] {}));
     }

@@ -56,7 +56,11 @@ void Sanitizer::freed(const void* block, std::span<const Stream* const> recorded
   const LaunchStamp next_at_home{"", "", &home, ordering_.lane_of(home)};
   std::vector<Leftover> leftovers = std::move(allocation.inherited);
   for (PastUse& use : allocation.uses) {
-    if (std::ranges::count(recorded_streams, use.launch.stream) > 0) continue;
+    // The block is held until those streams have done their work so far, and so whatever they waited for.
+    const auto is_held_for = [&](const Stream* recorded) {
+      return ordering_.precedes(use.launch, {"", "", recorded, ordering_.lane_of(*recorded)});
+    };
+    if (std::ranges::any_of(recorded_streams, is_held_for)) continue;
     const bool ordered = ordering_.precedes(use.launch, next_at_home);
     leftovers.push_back({ordered ? Race::Kind::kReusedByOtherStream : Race::Kind::kFreedInUse, std::move(use),
                          allocation.site});

@@ -145,15 +145,22 @@ void ShuffledExecutor::draw_weights() {
 
 ShuffledExecutor::DeferredQueue* ShuffledExecutor::choose() {
   DeferredQueue* chosen = nullptr;
+  // Goes if nothing else can, since the task whose turn it is may be behind one that waits for it.
+  DeferredQueue* out_of_turn = nullptr;
   uint64_t total = 0;
   for (DeferredQueue* queue : queues_) {
     if (queue->items.empty() || !queue->inner->idle()) continue;
     const DeferredQueue::Item& next = queue->items.front();
-    if (!next.task || (next.task->may_block && next.blocking_turn != blocking_started_)) continue;
+    if (!next.task) continue;
+    if (next.task->may_block && next.blocking_turn > blocking_started_) {
+      if (out_of_turn == nullptr || next.blocking_turn < out_of_turn->items.front().blocking_turn)
+        out_of_turn = queue;
+      continue;
+    }
     total += queue->weight;
     if (random_() % total < queue->weight) chosen = queue;
   }
-  return chosen;
+  return chosen != nullptr ? chosen : out_of_turn;
 }
 
 bool ShuffledExecutor::step(std::unique_lock<std::mutex>& lock) {

@@ -34,6 +34,7 @@ void Capture::join(const Stream& stream) {
   const std::lock_guard lock(mutex_);
   if (stream.capture() == this) return;
   if (stream.capture() != nullptr) refuse_during_capture("Joining a second capture");
+  if (origin_ == nullptr) origin_ = &stream;
   stream.capture_ = this;
   streams_.push_back(&stream);
 }

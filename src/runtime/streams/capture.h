@@ -28,6 +28,8 @@ class Capture : public std::enable_shared_from_this<Capture> {
   bool active() const { return *active_; }
   // Reached when the capture has ended.
   std::shared_ptr<Fence> end_fence();
+  // The stream that it began on.
+  const Stream& origin() const { return *origin_; }
   // From 1, and never used again.
   uint64_t id() const { return id_; }
   // Where allocations on the captured streams come from.
@@ -40,6 +42,7 @@ class Capture : public std::enable_shared_from_this<Capture> {
   const std::shared_ptr<OrderObserver> observer_;
   const std::shared_ptr<std::atomic<bool>> active_ = std::make_shared<std::atomic<bool>>(true);
   std::mutex mutex_;
+  const Stream* origin_ = nullptr;
   std::vector<const Stream*> streams_;
 };
 

@@ -33,6 +33,7 @@ def _serve(connection, rank, size, npu):
     if npu is not None:
         anypu.npu.enable(devices=size, **npu)
         torch.npu.set_device(rank)
+        torch.npu.conv.allow_hf32 = False
     while request := connection.recv():
         function, arguments = request
         try:
