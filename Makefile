@@ -39,13 +39,13 @@ test: setup
 	$(PYTEST)
 
 test-gpu:
-	PYTHON=$(PYTHON) PATH="$(OUTER_PATH)" bash scripts/test-gpu.sh
+	PYTHON=$(PYTHON) PATH="$(OUTER_PATH)" JOBS=$(JOBS) bash scripts/test-gpu.sh $(PART)
 
 # The same suites on the stand-in for a GPU, of which `make test` runs a part.
 # C++ programs are left out, since they switch the device on before a preloaded library has started.
 test-stand-in: setup
 	cmake --build build/dev -j $(JOBS) --target gpu_stand_in
-	ANYPU_ON=cuda LD_PRELOAD="$(CURDIR)/build/dev/tests/gpu_stand_in/libgpu_stand_in.so" \
+	ANYPU_ON=cuda LD_PRELOAD="$(CURDIR)/build/dev/tests/support/gpu_stand_in/libgpu_stand_in.so" \
 	  pytest -k "not test_it_runs_on_npu and not cpp-1"
 
 test-install: .venv/ready

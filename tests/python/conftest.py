@@ -12,6 +12,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Most tests share this process. Those that need other options start their own, with `support.run`.
 anypu.npu.enable(devices=4, memory="4GiB", chip="generic")
+# On a GPU this is TF32, whose results no comparison with the CPU would accept.
+torch.npu.conv.allow_hf32 = not ON_GPU
 
 
 def pytest_configure(config):

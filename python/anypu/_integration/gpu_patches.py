@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from .patching import Patch
+from .tf32 import keep_tf32_switches_apart
 
 
 def _hide_cuda(cuda: ModuleType) -> None:
@@ -14,6 +15,11 @@ def _hide_cuda(cuda: ModuleType) -> None:
         raise RuntimeError("The GPU is running the npu device, so this program has no CUDA. Use npu tensors.")
 
     vars(cuda).update(is_available=lambda: False, device_count=lambda: 0, _lazy_init=refuse)
+
+
+def _profile_no_cuda(autograd: ModuleType) -> None:
+    supported = autograd._supported_activities
+    vars(autograd)["_supported_activities"] = lambda: supported() - {autograd.ProfilerActivity.CUDA}
 
 
 def _drop_python_kernels(native: ModuleType) -> None:
@@ -80,6 +86,20 @@ GPU_PATCHES = [
         "is_available device_count _lazy_init",
         "Helpers look for CUDA first, and autograd fails on CUDA tensors once npu is the accelerator.",
         _hide_cuda,
+    ),
+    Patch(
+        "torch.autograd",
+        "_supported_activities",
+        "Beside a GPU the profiler would choose CUDA by default, and record nothing of npu.",
+        _profile_no_cuda,
+    ),
+    Patch(
+        "torch",
+        "_C._get_float32_matmul_precision _C._set_float32_matmul_precision _C._get_cublas_allow_tf32 "
+        "_C._set_cublas_allow_tf32 _C._get_cudnn_allow_tf32 _C._set_cudnn_allow_tf32 "
+        "_C._get_fp32_precision_getter _C._set_fp32_precision_setter backends.cudnn.allow_tf32",
+        "These switches would turn TF32 on for npu tensors, and a card reads none of them.",
+        keep_tf32_switches_apart,
     ),
     Patch(
         "torch._native",

@@ -5,6 +5,7 @@
 #include <cctype>
 #include <cstdlib>
 #include <filesystem>
+#include <numeric>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -156,21 +157,27 @@ Settings read_settings(const OptionValues& given, std::string_view prefix) {
   return settings;
 }
 
-int count_visible_devices(const char* list, int devices) {
-  if (list == nullptr) return devices;
-  int count = 0;
-  int previous = -1;
+std::vector<int> visible_devices(const char* list, int devices) {
+  std::vector<int> visible;
+  if (list == nullptr) {
+    visible.resize(devices);
+    std::iota(visible.begin(), visible.end(), 0);
+    return visible;
+  }
   for (const std::string_view spaced : split(list, ',')) {
     const std::string_view item = trim(spaced);
     const std::string_view digits = item.substr(0, item.find_first_not_of("0123456789"));
     const auto index = parse_number<int>(digits);
     if (!index || *index >= devices) break;
-    if (*index <= previous) return 0;
-    previous = *index;
-    ++count;
+    if (!visible.empty() && *index <= visible.back()) return {};
+    visible.push_back(*index);
     if (digits.size() < item.size()) break;
   }
-  return count;
+  return visible;
+}
+
+int count_visible_devices(const char* list, int devices) {
+  return list == nullptr ? devices : static_cast<int>(visible_devices(list, devices).size());
 }
 
 }  // namespace anypu::runtime

@@ -59,7 +59,8 @@ using OptionValues = std::map<std::string, std::string>;
 // name. Throws OptionError.
 Settings read_settings(const OptionValues& given = {}, std::string_view prefix = "");
 
-// How many of the devices ASCEND_RT_VISIBLE_DEVICES leaves, by the vendor's rules. Null means unset.
+// Which of the devices ASCEND_RT_VISIBLE_DEVICES leaves, by the vendor's rules. Null means unset.
+std::vector<int> visible_devices(const char* list, int devices);
 int count_visible_devices(const char* list, int devices);
 
 }  // namespace anypu::runtime

@@ -10,8 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from anypu._native import C
 
-# A GPU's kernels add in another order than the CPU's.
+# A GPU's kernels add in another order than the CPU's, and approximate functions otherwise.
 GPU_ROUNDINGS = 32
+# What PyTorch's own comparison of the two allows.
+GPU_TOLERANCE = 1e-3
 # How PyTorch's C++ refuses a call.
 REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
 # The runner limits the share of refusals, since a fault of these tests could raise the same types.
@@ -75,8 +77,11 @@ def gradients(outputs, inputs):
     return list(torch.autograd.grad(outputs, inputs, weights, allow_unused=True))
 
 
-def assert_same(actual, expected, values=True, roundings=None):
-    """With `roundings`, values may differ by that many roundings of the tensor's largest, or of 1."""
+def assert_same(actual, expected, values=True, roundings=None, least=0):
+    """With `roundings`, values may differ by that many roundings of the tensor's largest, or of 1.
+
+    `least` is the smallest share of it that they may then differ by.
+    """
     actual, expected = tree_leaves(actual), tree_leaves(expected)
     assert len(actual) == len(expected), f"{len(actual)} results instead of {len(expected)}"
     for mine, theirs in zip(actual, expected, strict=True):
@@ -88,7 +93,7 @@ def assert_same(actual, expected, values=True, roundings=None):
             tolerance = {}
             if roundings and (theirs.is_floating_point() or theirs.is_complex()) and theirs.numel():
                 scale = max(theirs.abs().nan_to_num(0, 0).max().item(), 1)
-                tolerance = {"rtol": 0, "atol": roundings * torch.finfo(theirs.dtype).eps * scale}
+                tolerance = {"rtol": 0, "atol": max(roundings * torch.finfo(theirs.dtype).eps, least) * scale}
             assert_close(mine.detach().cpu(), theirs.detach().cpu(), equal_nan=True, **tolerance)
         else:
             assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype), (

@@ -5,11 +5,10 @@ import random
 from unittest import mock
 
 import torch
-from torch.testing._internal import common_methods_invocations
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_utils import set_rng_seed
 
 from conformance.compare import NotOnTheCpu, assert_same, cpu_calls, gradients, on_both, tensors_in
+from conformance.database import common_methods_invocations, op_db
 from conformance.operators import arguments, draws_numbers
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64]

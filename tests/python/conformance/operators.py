@@ -4,12 +4,12 @@ import functools
 import re
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils._pytree import tree_map_only
 
 from conformance.compare import (
     GPU_ROUNDINGS,
+    GPU_TOLERANCE,
     NotOnTheCpu,
     always_queued,
     assert_same,
@@ -18,6 +18,7 @@ from conformance.compare import (
     on_both,
     tensors_in,
 )
+from conformance.database import op_db
 from support import ON_GPU
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.complex64]
@@ -37,6 +38,9 @@ RANDOM = {
     *(f"nn.functional.{name}" for name in ("multi_head_attention_forward", "scaled_dot_product_attention")),
 }
 
+# These return one of several equal elements' places, and their gradient goes to that place.
+BREAK_TIES = {"argsort", "kthvalue", "median", "mode", "msort", "nanmedian", "sort", "topk"}
+
 
 def draws_numbers(op, sample):
     if op.name == "nn.functional.scaled_dot_product_attention":
@@ -51,6 +55,15 @@ def arguments(op, sample, device, requires_grad=False):
     return args, kwargs
 
 
+def comparable(op, sample, result):
+    """Without the signs and the order of equal elements, which a GPU's libraries choose otherwise."""
+    if not ON_GPU:
+        return result
+    if op.name in BREAK_TIES:
+        return [part if part.is_floating_point() else tuple(part.shape) for part in tensors_in(result)]
+    return sample.output_process_fn_grad(result)
+
+
 def functional(op, sample, device):
     args, kwargs = arguments(op, sample, device, requires_grad=True)
     result = op(*args, **kwargs)
@@ -58,7 +71,10 @@ def functional(op, sample, device):
         assert all(tensor.device.type == device for tensor in tensors_in(result)), (
             "a result is on another device"
         )
-    return result, gradients(sample.output_process_fn_grad(result), (args, kwargs)), tensors_in(args)
+    differentiated = sample.output_process_fn_grad(result)
+    if ON_GPU and op.name in BREAK_TIES:
+        return comparable(op, sample, result)
+    return comparable(op, sample, result), gradients(differentiated, (args, kwargs)), tensors_in(args)
 
 
 def in_place(op, sample, device):
@@ -77,7 +93,7 @@ def into_out(op, sample, device):
     ]
     for out in outs:
         op(*args, **kwargs, out=out)
-    return outs
+    return [comparable(op, sample, out) for out in outs]
 
 
 def variants(op, sample):
@@ -113,7 +129,7 @@ def compare_call(op, form, sample, warm):
         roundings = GPU_ROUNDINGS
         # PyTorch's own suite does not expect these to agree with the CPU.
         exact &= all(getattr(skip, "test_name", None) != "test_compare_cpu" for skip in op.skips)
-    assert_same(actual, expected, values=exact, roundings=roundings)
+    assert_same(actual, expected, values=exact, roundings=roundings, least=GPU_TOLERANCE if ON_GPU else 0)
     if draws_numbers(op, sample):
         assert_same(observe("npu"), actual)
 

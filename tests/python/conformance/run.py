@@ -2,13 +2,12 @@
 
 import argparse
 import collections
-import multiprocessing
+import functools
 import os
 import random
 import re
 import sys
 import warnings
-from concurrent.futures import ProcessPoolExecutor, as_completed
 
 import torch
 from tqdm import tqdm
@@ -16,11 +15,14 @@ from tqdm import tqdm
 from conformance import compiled, modules, operators
 from conformance.compare import cpu_calls
 from conformance.expected_failures import EXPECTED_FAILURES
+from conformance.workers import results_from_workers
 from support import ON_GPU
 
 DATABASES = {"op_db": operators.cases, "module_db": modules.module_cases, "optim_db": modules.optimizer_cases}
 if ON_GPU:
     DATABASES = {"op_db": operators.cases}
+    # This is TF32 there, whose rounding is far coarser than the tolerance.
+    torch.npu.conv.allow_hf32 = False
 CASES = [(database, *case) for database, cases in DATABASES.items() for case in cases()]
 CASES += [("compiled", *case) for case in compiled.cases()]
 MOST_REFUSED = 0.05
@@ -48,6 +50,13 @@ def run_counting(index, most):
     return run_case(index, most), collections.Counter(cpu_calls)
 
 
+def device_works():
+    try:
+        return torch.ones(1, device="npu").item() == 1
+    except RuntimeError:
+        return False
+
+
 def print_summary(results):
     counts = collections.Counter((CASES[index][0], outcome) for index, outcome, *_ in results)
     print(f"\n{'database':10}{'entries':>9}{'calls':>9}", *(f"{outcome:>17}" for outcome in OUTCOMES))
@@ -73,16 +82,15 @@ def main():
         chosen = random.Random(options.seed).sample(chosen, options.slice)
     results, calls = [], collections.Counter()
     # Importing the databases is slow and starts no device, so the workers are forked.
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
-        futures = [pool.submit(run_counting, index, options.samples) for index in chosen]
-        for future in tqdm(as_completed(futures), total=len(futures), unit="case", disable=None):
-            result, counted = future.result()
-            calls += counted
-            index, outcome, _, message = result
-            results.append(result)
-            if outcome == "FAILED":
-                tqdm.write(f"FAILED {' '.join(CASES[index][:3])}: {' '.join(message.split())[:600]}")
-                sys.stdout.flush()
+    run = functools.partial(run_counting, most=options.samples)
+    finished = results_from_workers(run, chosen, options.jobs, device_works)
+    for result, counted in tqdm(finished, total=len(chosen), unit="case", disable=None):
+        calls += counted
+        index, outcome, _, message = result
+        results.append(result)
+        if outcome == "FAILED":
+            tqdm.write(f"FAILED {' '.join(CASES[index][:3])}: {' '.join(message.split())[:600]}")
+            sys.stdout.flush()
     print_summary(results)
     print(
         f"\nThe CPU refused {calls['refused']} of {calls.total()} calls; at most {MOST_REFUSED:.0%} may be."

@@ -19,3 +19,10 @@ def test_a_few_entries_through_torch_compile():
     options = ["--chip", "generic", "--devices", "2"]
     table = run(ANYPU, "run", *options, *command, cwd=ROOT / "tests" / "python").stdout
     assert re.search(r"compiled +4 +4 +4 ", table)
+
+
+@pytest.mark.gpu_only
+def test_a_gpu_also_gets_the_bfloat16_products():
+    command = [sys.executable, "-m", "conformance.run", "--samples", "1", "--match", " (matmul|bmm) bfloat16"]
+    table = run(ANYPU, "run", "--chip", "generic", *command, cwd=ROOT / "tests" / "python").stdout
+    assert re.search(r"op_db +2 +\d+ +2 ", table)

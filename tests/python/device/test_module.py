@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import torch_npu
+from support import ON_GPU
 
 
 def test_torch_npu_is_one_module_under_both_names():
@@ -32,7 +33,7 @@ def test_flags_behave_as_on_a_card():
     assert torch.npu.matmul.allow_tf32 is None
     with torch.npu.aclnn.flags(allow_hf32=False):
         assert torch.npu.conv.allow_hf32 is False
-    assert torch.npu.conv.allow_hf32 is True
+    assert torch.npu.conv.allow_hf32 is not ON_GPU
     torch.npu.config.allow_internal_format = False
     assert not hasattr(torch.npu.config, "allow_internal_format")
     with pytest.raises(TypeError, match="CubeMathType"):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from support import ANYPU, ROOT, counted, run
+from support import ANYPU, ON_GPU, ROOT, counted, run
 
 MODELS = {
     "transformer": (lambda: nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True), (4, 33, 16)),
@@ -50,7 +50,8 @@ def assert_trains_like_the_cpu(name, make_optimizer):
 def test_models_train_like_the_cpu_without_copies(name):
     with counted() as change:
         assert_trains_like_the_cpu(name, lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.9))
-    assert change["copied_outputs"] == 0
+    # cuDNN allocates its results itself.
+    assert change["copied_outputs"] == 0 or (ON_GPU and name == "convolutions")
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad])

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import torch_npu
-from support import blocked_stream, counted
+from support import ON_REAL_GPU, blocked_stream, counted, run_on
 
 pytestmark = pytest.mark.gpu_only
 
@@ -31,12 +31,95 @@ def test_pinned_memory_is_still_the_devices():
     assert pinned.is_pinned() and pinned[-1] == 8999
 
 
-def test_hf32_sets_tf32():
-    flags = [(torch.npu.matmul, torch.backends.cuda.matmul), (torch.npu.conv, torch.backends.cudnn)]
-    assert [theirs.allow_tf32 for _, theirs in flags] == [False, True]
-    for ours, theirs in flags * 2:
-        ours.allow_hf32 = wanted = not ours.allow_hf32
-        assert theirs.allow_tf32 == wanted
+def loses_bits():
+    """Whether a product and a convolution do."""
+    x = torch.full((256, 256), 1 + 2**-13, device="npu")
+    images, filters = x.view(1, 64, 32, 32), x[:16].view(64, 64, 1, 1)
+    return [(x @ x)[0, 0].item() < 256.05, F.conv2d(images, filters).max().item() < 64.0125]
+
+
+@pytest.fixture
+def _switches_restored():
+    yield
+    torch.npu.matmul.allow_hf32 = torch.npu.conv.allow_hf32 = False
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.usefixtures("_switches_restored")
+def test_hf32_alone_sets_tf32():
+    assert loses_bits() == [False, False]
+    for owner, name, value in [
+        (torch.backends.cuda.matmul, "allow_tf32", True),
+        (torch.backends.cudnn, "allow_tf32", True),
+        (torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        (torch.backends.cudnn.conv, "fp32_precision", "tf32"),
+    ]:
+        setattr(owner, name, value)
+        assert getattr(owner, name) == value and loses_bits() == [False, False]
+    torch.set_float32_matmul_precision("medium")
+    assert torch.get_float32_matmul_precision() == "medium" and loses_bits() == [False, False]
+
+    torch.npu.matmul.allow_hf32 = True
+    torch.set_float32_matmul_precision("highest")
+    assert loses_bits() == [True, False]
+    torch.npu.conv.allow_hf32 = True
+    # cuDNN is free to choose a kernel that keeps the bits.
+    assert ON_REAL_GPU or loses_bits() == [True, True]
+
+
+def test_a_blocking_upload_is_complete_for_every_stream():
+    side, values = torch.npu.Stream(), torch.arange(9000.0)
+    for upload in [
+        lambda: values.to("npu"),
+        lambda: torch.tensor(values.tolist(), device="npu"),
+        lambda: torch.empty(9000, device="npu").copy_(values.double()),
+        lambda: values.pin_memory().npu(),
+    ]:
+        x = upload()
+        with torch.npu.stream(side):
+            assert torch.equal(x.cpu(), values)
+
+
+def test_operators_that_only_cuda_has_are_refused():
+    # In a process of its own, since a compiler's trace lets the attention kernels through from then on.
+    code = """
+        import pytest, torch
+        aten, heads = torch.ops.aten, torch.ones(1, 2, 8, 16, device="npu", dtype=torch.bfloat16)
+        for _ in range(2):
+            for call in [
+                lambda: aten._scaled_dot_product_flash_attention(heads, heads, heads),
+                lambda: aten._scaled_dot_product_efficient_attention(heads, heads, heads, None, False),
+                lambda: aten._scaled_dot_product_cudnn_attention(heads, heads, heads, None, False),
+                lambda: aten._fused_dropout(heads, 0.5),
+            ]:
+                with pytest.raises(NotImplementedError, match="ERR01007"):
+                    call()
+            for inputs in [heads, heads.float()]:
+                torch.nn.functional.scaled_dot_product_attention(inputs, inputs, inputs)
+    """
+    run_on(code)
+
+
+def test_what_cuda_lacks_for_integers_runs_on_the_host():
+    x = torch.randint(-9, 9, (2, 2, 6, 6))
+    for call in [
+        lambda x: x @ x,
+        lambda x: x[0, 0] @ x[1, 1],
+        lambda x: x[0, 0] @ x[0, 0, 0],
+        lambda x: x[0, 0].clone().addmm_(x[0, 1], x[1, 0], beta=2),
+        lambda x: torch.einsum("abij,abjk->ik", x, x),
+        lambda x: F.conv2d(x, x[..., :2, :2]),
+        lambda x: F.avg_pool2d(x, 2) + F.max_pool2d(x, 2),
+    ]:
+        for _ in range(3):
+            assert torch.equal(call(x.npu()).cpu(), call(x))
+
+
+def test_attention_takes_a_view_that_starts_at_an_odd_address():
+    heads = torch.randn(2 * 8 * 16 + 1)
+    on_host, on_device = (each[1:].view(1, 2, 8, 16) for each in (heads, heads.npu()))
+    expected = F.scaled_dot_product_attention(on_host, on_host, on_host)
+    assert_close(F.scaled_dot_product_attention(on_device, on_device, on_device).cpu(), expected)
 
 
 def test_values_cross_between_all_devices():

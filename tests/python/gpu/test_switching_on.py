@@ -1,6 +1,7 @@
 """`--on cuda` from a process on the CPU, which brings the stand-in for a GPU where it needs one."""
 
 import re
+import shutil
 import sys
 
 import pytest
@@ -16,7 +17,7 @@ def stand_in():
     if torch.version.cuda:
         pytest.skip("the stand-in needs a CPU build of PyTorch")
     run("cmake", "--build", ROOT / "build/dev", "--target", "gpu_stand_in")
-    return {"LD_PRELOAD": str(ROOT / "build/dev/tests/gpu_stand_in/libgpu_stand_in.so")}
+    return {"LD_PRELOAD": str(ROOT / "build/dev/tests/support/gpu_stand_in/libgpu_stand_in.so")}
 
 
 def test_it_says_what_is_missing():
@@ -58,6 +59,55 @@ def test_more_devices_than_gpus_after_a_backward_on_the_cpu(stand_in):
         torch.ones(1, device="npu:2", requires_grad=True).sum().backward()
     """
     run_plain(code, **stand_in)
+
+
+def test_a_worker_that_sees_one_card_takes_that_cards_gpu_and_no_more_memory_than_it_needs(stand_in):
+    code = """
+        import ctypes, torch
+        from anypu._native import C
+        taken = ctypes.CDLL(None).stand_in_bytes_ever_taken
+        lists = [[torch.ones(1 << 20, device="npu")] for _ in range(2)]
+        torch.npu.synchronize()
+        assert taken(0) == 0 and (before := taken(1)) > 8 << 20
+        hold = C.npu.Hold(60)
+        torch._foreach_add_(*lists)
+        hold.release()
+        assert lists[0][0][0].item() == 2 and taken(1) - before < 1 << 20
+    """
+    run_on(code, "--on", "cuda", "--devices", 4, ASCEND_RT_VISIBLE_DEVICES="3", **stand_in)
+
+
+def test_the_default_profile_beside_a_gpu_is_of_npu(stand_in):
+    code = """
+        import anypu, torch
+        kinds = torch.profiler.ProfilerActivity
+        torch.autograd._supported_activities = lambda: {kinds.CPU, kinds.CUDA, kinds.PrivateUse1}
+        anypu.npu.enable(on="cuda")
+        with torch.profiler.profile() as profile:
+            torch.ones(9000, device="npu").sin()
+        assert any(event.device_type.name != "CPU" and "sin" in event.name for event in profile.events())
+    """
+    assert "CUDA" not in run_plain(code, **stand_in).stderr
+
+
+def test_the_gpu_script_reports_each_file_and_goes_on_after_a_failure(tmp_path):
+    (tmp_path / "scripts").mkdir()
+    script = shutil.copy(ROOT / "scripts/test-gpu.sh", tmp_path / "scripts")
+    files = {
+        "gpu/test_a.py": "os.environ['ANYPU_ON'] == 'cpu'",
+        "gpu/test_b.py": "True",
+        "new/test_c.py": "True",
+    }
+    for name, condition in files.items():
+        (tmp_path / "tests/python" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "tests/python" / name).write_text(f"import os\ndef test_it(): assert {condition}")
+    variables = {"VENV": sys.prefix, "PYTHON": sys.executable, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    output = run("bash", script, "executor", "suites", status=1, **variables).stdout
+    for line in ["test_a.py: FAILED; with --on cpu: 1 passed", "test_b.py: 1 passed", "test_c.py: 1 passed"]:
+        assert line in output
+    assert output.endswith("FAILED: executor\n")
+    late = run("bash", script, "suites", status=1, PART_SECONDS="0", **variables).stdout
+    assert "test_c.py: FAILED, out of time" in late
 
 
 @pytest.mark.parametrize(

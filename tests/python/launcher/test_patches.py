@@ -237,6 +237,8 @@ def source(name):
 # What each patch for a GPU works around, as far as that shows without a GPU and Triton.
 GPU_REASONS = {
     "torch.cuda": lambda: "_cuda_getDeviceCount" in source("torch.cuda"),
+    "torch.autograd": lambda: "torch.autograd._supported_activities()" in source("torch.profiler.profiler"),
+    "torch": lambda: "_C._set_float32_matmul_precision(precision)" in source("torch"),
     "torch._native": lambda: (
         torch.__version__ < "2.12" or "def deregister_op_overrides" in source("torch._native.registry")
     ),

@@ -13,13 +13,20 @@ namespace {
 
 const c10::impl::DeviceGuardImplInterface& gpu_guard() { return *c10::impl::getDeviceGuardImpl(kGpu); }
 
+// Workers that are each shown one card all call it 0, and must not all land on the first GPU.
+int card_of(int index) {
+  static const auto& cards = *new std::vector(runtime::visible_devices(
+      std::getenv("ASCEND_RT_VISIBLE_DEVICES"), runtime::Runtime::settings().devices));
+  return index < std::ssize(cards) ? cards[index] : index;
+}
+
 }  // namespace
 
 c10::Device gpu::gpu_for(int index) {
   static const c10::DeviceIndex count = gpu_guard().deviceCount();
   TORCH_CHECK(count > 0, "--on cuda: the driver lists a GPU, but PyTorch cannot use it",
               pta_error(ErrorCode::kUnavailable));
-  return {kGpu, static_cast<c10::DeviceIndex>(index % count)};
+  return {kGpu, static_cast<c10::DeviceIndex>(card_of(index) % count)};
 }
 
 void gpu::check_available() {

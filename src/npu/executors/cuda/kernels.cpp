@@ -129,6 +129,25 @@ void call_gpu_kernel(const OperatorInfo& info, Stack& stack, RandomDraw draw) {
   info.op.redispatchBoxed(c10::DispatchKeySet(kGpuKey), &stack);
 }
 
+bool is_integral(const c10::IValue& value) {
+  if (value.isList()) return std::ranges::any_of(value.toListRef(), is_integral);
+  return value.isTensor() && value.toTensor().defined() &&
+         at::isIntegralType(value.toTensor().scalar_type(), /*includeBool=*/true);
+}
+
+// CUDA multiplies, convolves and pools only floating types. It says so before it has computed anything.
+void call_gpu_kernel_if_it_takes_integers(const OperatorInfo& info, Stack& stack, RandomDraw draw) {
+  const Stack arguments = stack;
+  try {
+    call_gpu_kernel(info, stack, draw);
+  } catch (const c10::Error& error) {
+    const bool lacks_dtype = error.msg().find("not implemented for") != std::string::npos;
+    if (!lacks_dtype || !info.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) throw;
+    stack = arguments;
+    call_cpu_kernel(info, stack, draw);
+  }
+}
+
 Tensor moved_to_gpu(const Tensor& result) {
   if (!result.is_cpu() || result.layout() != at::kStrided || result.is_quantized()) return result;
   // Filling does not wait for the stream, as a copy would.
@@ -149,7 +168,13 @@ void call_kernel(const OperatorInfo& info, Stack& stack, RandomDraw draw) {
   const c10::impl::IncludeDispatchKeyGuard lending(kLendingKey);
   const bool on_cpu_alone = info.op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
                             !info.op.hasComputedKernelForDispatchKey(kGpuKey);
-  (on_cpu_alone ? call_cpu_kernel : call_gpu_kernel)(info, stack, draw);
+  if (on_cpu_alone) {
+    call_cpu_kernel(info, stack, draw);
+  } else if (std::ranges::any_of(stack, is_integral)) {
+    call_gpu_kernel_if_it_takes_integers(info, stack, draw);
+  } else {
+    call_gpu_kernel(info, stack, draw);
+  }
   for (size_t i = 0; i < stack.size(); ++i) {
     if (info.returned_argument[i] < 0) replace_tensors(stack[i], moved_to_gpu);
   }

@@ -107,6 +107,7 @@ class Kernel {
       values[0] = values[0].toTensor().to(at::kFloat);
       values[*widens] = false;
     }
+    imitate_arithmetic(op_.schema(), values);
     own.value_or(op_).redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), &values);
 
     for (const auto& [tensor, host] : written_) take_over(tensor, host);
@@ -187,9 +188,10 @@ class Kernel {
     }
     map_tensors(value, [&](const Tensor& host) {
       if (host.layout() != at::kStrided || host.is_quantized()) return host;
-      // Structured kernels allocate past the dispatcher.
+      // Structured kernels and cuDNN's convolutions allocate past the dispatcher.
       const Tensor tensor =
-          op_.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional)
+          op_.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional) ||
+                  op_.schema().name().find("convolution") != std::string::npos
               ? empty_strided(host.sizes(), host.strides(), host.scalar_type(), {}, device_, {})
               : at::empty_strided(host.sizes(), host.strides(), host.options().device(device_));
       take_over(tensor, host);

@@ -1,4 +1,6 @@
 // The operators that only a GPU has, or that behave differently there, with its conventions and restrictions.
+#include <set>
+
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
@@ -80,6 +82,12 @@ void check_aligned(Bias bias) {
     TORCH_CHECK(bias->size(dim) == 1 || bias->stride(dim) % 4 == 0, "attn_bias is not correctly aligned");
 }
 
+// The memory-efficient kernel loads 16 bytes at a time.
+bool starts_aligned(const Tensor& heads) {
+  return heads.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || heads.numel() == 0 ||
+         reinterpret_cast<uintptr_t>(heads.const_data_ptr()) % 16 == 0;
+}
+
 Tensor new_seed() {
   return at::scalar_tensor(static_cast<int64_t>(gpu_generator().current_seed()), at::kLong);
 }
@@ -94,7 +102,7 @@ int64_t choose(const Tensor& q, const Tensor& k, const Tensor& v, Bias bias, dou
   if (dense && flags.userEnabledCuDNNSDP() && is_half(q) && !(bias && bias->requires_grad()))
     choice = at::SDPBackend::cudnn_attention;
   if (dense && flags.userEnabledMemEfficientSDP() && (is_half(q) || q.scalar_type() == at::kFloat) &&
-      q.sym_size(1) == k.sym_size(1))
+      q.sym_size(1) == k.sym_size(1) && starts_aligned(q) && starts_aligned(k) && starts_aligned(v))
     choice = at::SDPBackend::efficient_attention;
   if (dense && flags.userEnabledFlashSDP() && is_half(q) && !bias && q.sym_size(3) == v.sym_size(3) &&
       (!causal || q.sym_size(2) == k.sym_size(2)))
@@ -148,6 +156,7 @@ auto flash_backward(const Tensor& grad, const Tensor& q, const Tensor& k, const 
 
 auto efficient(const Tensor& q, const Tensor& k, const Tensor& v, Bias bias, bool wants_logsumexp,
                double dropout, bool causal, Scale scale) {
+  TORCH_CHECK(starts_aligned(q) && starts_aligned(k) && starts_aligned(v), "misaligned address");
   check_aligned(bias);
   const auto [output, logsumexp] = Attention(q, k, v, bias, dropout, causal, scale, new_seed()).forward();
   const Tensor padded = at::constant_pad_nd(logsumexp, {0, -q.size(2) & 31});
@@ -171,7 +180,27 @@ auto dropout(const Tensor& input, double probability, std::optional<bool> train)
   return std::tuple(input.mul(mask).mul_(kept == 0 ? 0 : 1 / kept), mask);
 }
 
+auto dropout_keeping(const Tensor& input, double kept, const std::optional<at::Generator>& /*generator*/) {
+  return dropout(input, 1 - kept, true);
+}
+
 }  // namespace
+
+void imitate_arithmetic(const c10::FunctionSchema& schema, torch::jit::Stack& arguments) {
+  static const std::set<std::string> kProducts{"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"};
+  static const std::set<std::string> kOnlyFloating{"aten::addmv", "aten::dot", "aten::avg_pool2d",
+                                                   "aten::max_pool2d_with_indices"};
+  const bool multiplies = kProducts.contains(schema.name()), convolves = schema.name() == "aten::convolution";
+  if (!multiplies && !convolves && !kOnlyFloating.contains(schema.name())) return;
+  const at::ScalarType dtype = arguments[0].toTensor().scalar_type();
+  TORCH_CHECK_NOT_IMPLEMENTED(!at::isIntegralType(dtype, true), '"', schema.name(),
+                              "\" not implemented for '", dtype, "'");
+  const auto precision = at::globalContext().float32Precision(
+      at::Float32Backend::CUDA, convolves ? at::Float32Op::CONV : at::Float32Op::MATMUL);
+  if (!(multiplies || convolves) || dtype != at::kFloat || precision != at::Float32Precision::TF32) return;
+  c10::IValue& factor = arguments[1];
+  factor = factor.toTensor().resolve_neg().view(at::kInt).bitwise_and(~0x1fff).view(at::kFloat);
+}
 
 void define_gpu_operators() {
   // It looks at shapes alone, which may be a compiler's symbolic ones.
@@ -184,7 +213,8 @@ void define_gpu_operators() {
       .def("_scaled_dot_product_flash_attention_backward", flash_backward)
       .def("_scaled_dot_product_efficient_attention", efficient)
       .def("_scaled_dot_product_efficient_attention_backward", efficient_backward)
-      .def("native_dropout", dropout);
+      .def("native_dropout", dropout)
+      .def("_fused_dropout", dropout_keeping);
 }
 
 }  // namespace stand_in

@@ -13,6 +13,7 @@ namespace {
 constexpr size_t kCapacity = size_t{6} << 30;
 std::atomic<bool> started{false};
 std::atomic<size_t> bytes_in_use{0};
+std::array<std::atomic<size_t>, 2> bytes_ever_taken{};
 
 struct Allocation {
   void* memory;
@@ -28,6 +29,7 @@ struct DeviceMemory final : c10::DeviceAllocator {
     if (bytes == 0) return {nullptr, stream.device()};
     TORCH_CHECK_WITH(OutOfMemoryError, bytes_in_use + bytes <= kCapacity, "CUDA out of memory");
     bytes_in_use += bytes;
+    bytes_ever_taken.at(stream.device_index()) += bytes;
     auto* allocation = new Allocation{c10::alloc_cpu(bytes), bytes, stream};
     return {reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(allocation->memory) | kDeviceBit), allocation,
             release, stream.device()};
@@ -71,6 +73,9 @@ const bool kAllocatorsSet = [] {
 }();
 
 }  // namespace
+
+// For tests, through ctypes.
+extern "C" size_t stand_in_bytes_ever_taken(int gpu) { return bytes_ever_taken.at(gpu); }
 
 c10::Allocator& allocator() {
   static auto& memory = *new DeviceMemory();
