@@ -8,15 +8,22 @@ namespace anypu::distributed {
 // Polls, because synchronizing would use up the failure that the program's next synchronization should raise.
 void poll_until(const std::function<bool()>& done);
 
-// Device work that other ranks count on. If a failure keeps it from running, it fails the group with that
-// cause, so that they neither wait for it nor go on without it.
+// Device work that other ranks count on. If it fails, or a failure keeps it from running, it fails the group
+// with that cause, so that they neither wait for it nor go on without it.
 template <typename Function>
 class GroupWork final : public npu::Work {
  public:
   GroupWork(CommunicatorPtr communicator, Function function)
       : communicator_(std::move(communicator)), function_(std::move(function)) {}
 
-  void execute(npu::RandomDraw /*numbers*/) override { function_(*communicator_); }
+  void execute(npu::RandomDraw /*numbers*/) override {
+    try {
+      function_(*communicator_);
+    } catch (const std::exception& error) {
+      cancel(error.what());
+      throw;
+    }
+  }
   void cancel(const std::string& why) override {
     collectives::Group& group = communicator_->group();
     group.report(

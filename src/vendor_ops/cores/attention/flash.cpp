@@ -5,6 +5,7 @@
 #include <ATen/ops/_scaled_dot_product_flash_attention_backward.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 
+#include "base/instruction_set.h"
 #include "npu/kernels/executor.h"
 #include "vendor_ops/framework/dtypes.h"
 
@@ -16,11 +17,7 @@ constexpr int64_t kWidestFlashHead = 192;
 
 // Otherwise float32 tiles are as fast as PyTorch's kernel, or faster.
 bool cpu_gains_from_flash(const Tensor& query) {
-#ifdef __x86_64__
-  return query.scalar_type() == at::kBFloat16 && query.size(2) >= 256 && __builtin_cpu_supports("avx512bf16");
-#else
-  return false;
-#endif
+  return query.scalar_type() == at::kBFloat16 && query.size(2) >= 256 && has_bfloat16_products();
 }
 
 // One call of the kernel: the whole batch, or one packed sequence.

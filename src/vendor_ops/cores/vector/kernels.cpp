@@ -22,8 +22,7 @@ struct Rows {
   int64_t end;
 };
 
-ANYPU_VECTORIZED void rms_norm_rows(Rows rows, void* xs, const float* gamma, float epsilon, void* ys,
-                                    float* rstd) {
+void rms_norm_rows(Rows rows, void* xs, const float* gamma, float epsilon, void* ys, float* rstd) {
   with_rows_of(rows.dtype, [=](auto row) {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
       const auto x = row(xs, r * rows.width);
@@ -35,8 +34,8 @@ ANYPU_VECTORIZED void rms_norm_rows(Rows rows, void* xs, const float* gamma, flo
   });
 }
 
-ANYPU_VECTORIZED void rms_norm_backward_rows(Rows rows, void* dys, void* xs, const float* gamma,
-                                             const float* rstd, void* dxs, float* dgamma) {
+void rms_norm_backward_rows(Rows rows, void* dys, void* xs, const float* gamma, const float* rstd, void* dxs,
+                            float* dgamma) {
   with_rows_of(rows.dtype, [=](auto row) {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
       const auto dy = row(dys, r * rows.width);
@@ -56,7 +55,7 @@ ANYPU_VECTORIZED void rms_norm_backward_rows(Rows rows, void* dys, void* xs, con
 }
 
 // A row of `xs` is twice as wide: the gate, then the value.
-ANYPU_VECTORIZED void swiglu_rows(Rows rows, void* xs, void* ys) {
+void swiglu_rows(Rows rows, void* xs, void* ys) {
   with_rows_of(rows.dtype, [=](auto row) {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
       const auto gate = row(xs, 2 * r * rows.width);
@@ -67,7 +66,7 @@ ANYPU_VECTORIZED void swiglu_rows(Rows rows, void* xs, void* ys) {
   });
 }
 
-ANYPU_VECTORIZED void swiglu_backward_rows(Rows rows, void* dys, void* xs, void* dxs) {
+void swiglu_backward_rows(Rows rows, void* dys, void* xs, void* dxs) {
   with_rows_of(rows.dtype, [=](auto row) {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
       const auto dy = row(dys, r * rows.width);
@@ -85,7 +84,7 @@ ANYPU_VECTORIZED void swiglu_backward_rows(Rows rows, void* dys, void* xs, void*
   });
 }
 
-ANYPU_VECTORIZED void rotary_row(ScalarType dtype, int64_t pairs, bool interleaved, char* const* data) {
+void rotary_row(ScalarType dtype, int64_t pairs, bool interleaved, char* const* data) {
   with_rows_of(dtype, [=](auto row) {
     const auto turn = [y = row(data[0], 0), x = row(data[1], 0), cos = row(data[2], 0),
                        sin = row(data[3], 0)](int64_t i, int64_t j) {

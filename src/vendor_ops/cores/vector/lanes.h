@@ -1,18 +1,17 @@
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
 #include <c10/core/ScalarType.h>
 
-// What it takes for a plain loop to become vector code at -O2, with the instructions chosen at run time.
-#if defined(__x86_64__) && __GNUC__ >= 12
-#define ANYPU_VECTORIZED \
-  __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default"), flatten))
-#define ANYPU_INDEPENDENT _Pragma("GCC ivdep")
-#else
-#define ANYPU_VECTORIZED __attribute__((flatten))
+#include "base/float16.h"
+#include "base/instruction_set.h"
+
+// What it takes for a plain loop to become vector code at -O2.
+#ifdef __clang__
 #define ANYPU_INDEPENDENT
+#else
+#define ANYPU_INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
 namespace anypu::vendor_ops::cpu {
@@ -39,16 +38,7 @@ inline float sum_of(int64_t count, Term term) {
   return total;
 }
 
-// A choice without a branch, which the compiler may not make of floating-point code by itself.
-inline uint32_t choose(bool condition, uint32_t yes, uint32_t no) {
-  const uint32_t mask = -static_cast<uint32_t>(condition);
-  return (yes & mask) | (no & ~mask);
-}
-inline uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
-inline float from_bits(uint32_t bits) { return std::bit_cast<float>(bits); }
-inline int32_t magnitude_of(float value) { return static_cast<int32_t>(bits_of(value) & 0x7fffffff); }
-
-// Each dtype as it is stored, with branch-free conversions that round to nearest even.
+// Each dtype as it is stored.
 struct Float32 {
   using Stored = float;
   static float load(float value) { return value; }
@@ -57,31 +47,14 @@ struct Float32 {
 
 struct BFloat16 {
   using Stored = uint16_t;
-  static float load(uint16_t value) { return from_bits(static_cast<uint32_t>(value) << 16); }
-  static uint16_t store(float value) {
-    const uint32_t bits = bits_of(value);
-    return choose(magnitude_of(value) > 0x7f800000, 0x7fc00000, bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  }
+  static float load(uint16_t value) { return from_bfloat16(value); }
+  static uint16_t store(float value) { return to_bfloat16(value); }
 };
 
 struct Float16 {
   using Stored = uint16_t;
-  static float load(uint16_t value) {
-    const int32_t magnitude = value & 0x7fff;
-    const uint32_t normal = (magnitude << 13) + choose(magnitude >= 0x7c00, 224 << 23, 112 << 23);
-    const uint32_t subnormal = bits_of(static_cast<float>(magnitude) * 0x1p-24F);
-    return from_bits(choose(magnitude < 0x400, subnormal, normal) | (value & 0x8000U) << 16);
-  }
-  static uint16_t store(float value) {
-    const int32_t magnitude = magnitude_of(value);
-    const uint32_t normal =
-        static_cast<uint32_t>(magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-    // Adding one half leaves the subnormal's digits, rounded, in the last places.
-    const uint32_t subnormal = bits_of(from_bits(magnitude) + 0.5F) - bits_of(0.5F);
-    const uint32_t finite = choose(magnitude < 113 << 23, subnormal, normal);
-    const uint32_t special = choose(magnitude > 0x7f800000, 0x7e00, 0x7c00);
-    return choose(magnitude >= 143 << 23, special, finite) | (bits_of(value) >> 16 & 0x8000);
-  }
+  static float load(uint16_t value) { return from_float16(value); }
+  static uint16_t store(float value) { return to_float16(value); }
 };
 
 // Reads and writes a row in float32.
@@ -92,12 +65,14 @@ struct Row {
   typename Format::Stored* data;
 };
 
-// Calls body(row), where row(address, offset) is a Row of the dtype.
+// Calls body(row), where row(address, offset) is a Row of the dtype. It runs with the widest instructions.
 template <typename Body>
 inline void with_rows_of(c10::ScalarType dtype, Body body) {
   const auto run = [&]<typename Format>(Format) {
-    body([](void* data, int64_t offset) {
-      return Row<Format>{static_cast<typename Format::Stored*>(data) + offset};
+    run_vectorized([body] {
+      body([](void* data, int64_t offset) {
+        return Row<Format>{static_cast<typename Format::Stored*>(data) + offset};
+      });
     });
   };
   if (dtype == c10::kFloat) return run(Float32());
