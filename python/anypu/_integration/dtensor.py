@@ -1,4 +1,4 @@
-"""Gives DTensor the ways in which each of the vendor's operators may be split. Their contracts say which."""
+"""Gives DTensor the ways in which each of the vendor's operators may be split, and fused attention."""
 
 from functools import partial
 from typing import Any
@@ -73,14 +73,38 @@ def _strategy(overload: Any, call: OpSchema) -> OpStrategy:
     return OpStrategy(options)
 
 
+def _attention_strategy(call: OpSchema) -> OpStrategy:
+    """For both directions of scaled_dot_product_attention. Its tensors begin with the batch and the heads."""
+    names = (argument.name for argument in call.op._schema.arguments)
+    given = dict(zip(names, call.args_schema, strict=False))
+    query, key = given["query"], given["key"]
+    # Ranks with equal seeds would drop the same entries of different samples.
+    dims = [] if given.get("dropout_p") else [0, 1] if query.shape[1] == key.shape[1] else [0]
+
+    def choice(dim: int | None) -> list[Placement | None]:
+        split = Replicate() if dim is None else Shard(dim)
+        results = [split] * 3 + [None] if "grad_out" in given else [split] * 2 + [None] * 7
+        tensors = [value for value in given.values() if isinstance(value, OpStrategy)]
+        whole = [dim is None or each.ndim < 3 or each.shape[dim] != query.shape[dim] for each in tensors]
+        return [*results, *(Replicate() if is_whole else split for is_whole in whole)]
+
+    choices = [choice(dim) for dim in (None, *dims)]
+    count = len(call.op._schema.returns)
+    return expand_to_full_mesh_op_strategy(call.get_mesh_from_args(), call, choices, input_index=count)
+
+
 def _register() -> None:
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    for direction in ("", "_backward"):
+        operator = operator_of(f"aten::_scaled_dot_product_fused_attention_overrideable{direction}")
+        if operator not in propagator.op_strategy_funcs:
+            propagator.register_op_strategy(operator, _attention_strategy, RuntimeSchemaInfo(static_argnum=0))
     for overload in offered():
         if overload.can_be_split:
             operator = operator_of(overload.launched_as)
             keywords = [argument.name for argument in operator._schema.arguments if argument.kwarg_only]
             # Every argument is part of the key under which DTensor remembers its choice.
             key = RuntimeSchemaInfo(static_argnum=0, static_kwargkey=keywords, needs_pytree=True)
-            propagator = DTensor._op_dispatcher.sharding_propagator
             propagator.register_op_strategy(operator, partial(_strategy, overload), key)
 
 

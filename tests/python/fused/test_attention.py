@@ -226,6 +226,10 @@ def test_each_replay_drops_other_entries_and_so_does_its_gradient():
     assert_replays_drop_anew(fusion)
 
 
+def gradients_of(function):
+    return lambda *inputs: torch.autograd.grad(function(*inputs).sin().sum(), inputs, create_graph=True)
+
+
 def check_scaled_dot_product_with_dropout():
     heads = torch.ones(1, 4, 1024, 16, device="npu", requires_grad=True)
     torch.npu.reset_peak_memory_stats()
@@ -254,7 +258,19 @@ def check_scaled_dot_product_with_dropout():
 
         inputs = (leaf(2, length, heads, width, dtype=dtype) for heads, length, width in shapes)
         check(dropping, formula, *(x.transpose(1, 2) for x in inputs))
+        if function is not compiled:
+            check(gradients_of(dropping), gradients_of(formula), *(leaf(2, *shape) for shape in shapes))
     assert_replays_drop_anew(scaled_dot_product)
+
+    from torch.distributed import tensor
+
+    torch.distributed.init_process_group("hccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    local, grads = torch.randn(2, 2, 5, 8, device="npu"), []
+    for x in (local, tensor.distribute_tensor(local, tensor.DeviceMesh("npu", [0]), [tensor.Shard(0)])):
+        torch.manual_seed(7)
+        y = scaled_dot_product(*[x.requires_grad_()] * 3)
+        grads += torch.autograd.grad(y, x, y.detach())
+    assert grads[1].full_tensor().equal(grads[0])
 
 
 @pytest.mark.host_only("a GPU has kernels of its own")

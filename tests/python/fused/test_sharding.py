@@ -99,3 +99,13 @@ def test_gradients_stay_sharded(mesh):
     y = torch.ops.npu.npu_swiglu(torch.ops.npu.npu_fusion_attention(y, y, y, 2, "BSH")[0])
     y.backward(torch.ones_like(y))
     assert x.grad.placements == (Shard(0),) and gamma.grad.placements[0].is_partial()
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_pytorchs_attention_stays_split(mesh, dim):
+    attention = torch.nn.functional.scaled_dot_product_attention
+    local = torch.randn(2, 2, 5, 8, device="npu", requires_grad=True)
+    x = DTensor.from_local(local.detach(), mesh, [Shard(dim)]).requires_grad_()
+    results = [(y, *torch.autograd.grad(y, z, y.detach())) for z in (x, local) for y in [attention(z, z, z)]]
+    for split, part in zip(*results, strict=True):
+        assert split.placements == (Shard(dim),) and split.to_local().equal(part)

@@ -73,6 +73,28 @@ auto fused_attention_backward(const Tensor& grad, const Tensor& query, const Ten
                         std::tuple(Tensor()));
 }
 
+// The unfused form of attention with dropout has a second derivative, so the fused one must not lose it.
+void record_attention_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto given = torch::jit::last(*stack, op.schema().arguments().size());
+  const auto value = [&](std::string_view name) -> const c10::IValue& {
+    return given[op.schema().argumentIndexWithName(name).value()];
+  };
+  if (!at::GradMode::is_enabled() || value("dropout_p").toDouble() == 0) {
+    // PyTorch's own kernel for autograd.
+    return op.callBoxedForDispatchKey(c10::DispatchKey::AutogradOther, *stack);
+  }
+  const auto tensor = [&](std::string_view name) {
+    return value(name).toOptional<Tensor>().value_or(Tensor());
+  };
+  auto [dquery, dkey, dvalue] = differentiable_dropout_backward(
+      {tensor("query"), tensor("key"), tensor("value"), tensor("attn_bias"), value("dropout_p").toDouble(),
+       value("is_causal").toBool(), value("scale").toOptional<double>()},
+      {tensor("out"), tensor("logsumexp"), tensor("philox_seed"), tensor("philox_offset")},
+      tensor("grad_out"));
+  torch::jit::drop(*stack, given.size());
+  torch::jit::push(*stack, std::move(dquery), std::move(dkey), std::move(dvalue), Tensor());
+}
+
 }  // namespace
 
 void register_host_attention() {
@@ -81,6 +103,10 @@ void register_host_attention() {
       .impl("_fused_sdp_choice", TORCH_FN(choose_attention))
       .impl("_scaled_dot_product_fused_attention_overrideable", TORCH_FN(fused_attention))
       .impl("_scaled_dot_product_fused_attention_overrideable_backward", TORCH_FN(fused_attention_backward));
+  if (!chip().fuses_attention_dropout) return;
+  kernel_library("aten", c10::DispatchKey::AutogradPrivateUse1)
+      .impl("_scaled_dot_product_fused_attention_overrideable_backward",
+            torch::CppFunction::makeFromBoxedFunction<&record_attention_backward>());
 }
 
 }  // namespace anypu::npu

@@ -5,27 +5,29 @@
 #include <cmath>
 
 #include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_permuted.h>
+#include <ATen/ops/eye.h>
+#include <ATen/ops/zeros.h>
 
 #include "npu/handles.h"
 
 namespace anypu::npu {
 namespace {
 
+double scale_of(const DropoutAttention& call) {
+  return call.scale.value_or(1 / std::sqrt(static_cast<double>(call.query.size(3))));
+}
+
 void call_attention(const char* name, const DropoutAttention& call, at::TensorList others) {
   const at::Tensor& query = call.query;
   c10::IValue bias;
   if (call.bias.defined())
     bias = call.bias.expand({query.size(0), query.size(1), query.size(2), call.key.size(2)});
-  torch::jit::Stack stack{query,
-                          call.key,
-                          call.value,
-                          bias,
-                          call.dropout,
-                          call.causal,
-                          call.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))))};
+  torch::jit::Stack stack{query, call.key, call.value, bias, call.dropout, call.causal, scale_of(call)};
   stack.insert(stack.end(), others.begin(), others.end());
   c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(&stack);
 }
@@ -37,12 +39,27 @@ at::Tensor output_like(const at::Tensor& query, int64_t width) {
   return at::empty_permuted({query.size(0), query.size(1), query.size(2), width}, order, query.options());
 }
 
+// What dropout multiplied each weight by. Where every weight is 1 and the output's gradient is the identity,
+// that is the gradient of the values.
+at::Tensor dropout_factors(const DropoutAttention& call, const DroppedAttention& forward) {
+  const int64_t queries = call.query.size(2), keys = call.key.size(2);
+  const auto zeros = [&](int64_t rows, int64_t columns) {
+    return at::zeros({call.query.size(0), call.query.size(1), rows, columns}, forward.logsumexp.options());
+  };
+  const at::Tensor output = zeros(queries, queries);
+  return std::get<2>(
+             attend_with_dropout_backward(
+                 {zeros(queries, 1), zeros(keys, 1), zeros(keys, queries), {}, call.dropout, call.causal},
+                 {output, zeros(queries, 1).squeeze(3), forward.seed, forward.offset},
+                 at::eye(queries, output.options()).expand_as(output)))
+      .mT();
+}
+
 }  // namespace
 
 bool fuses_dropout(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                    const std::optional<at::Tensor>& mask, double dropout, bool causal, bool grouped_heads) {
   if (dropout <= 0 || dropout >= 1 || !chip().fuses_attention_dropout) return false;
-  // A program that asks for the unfused form may want its second derivative.
   if (!at::globalContext().userEnabledFlashSDP()) return false;
   if (mask && mask->defined() && (mask->scalar_type() != at::kBool || causal)) return false;
   for (const at::Tensor& input : {query, key, value}) {
@@ -76,6 +93,29 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> attend_with_dropout_backward(cons
       "anypu::dropout_attention_backward", call,
       {forward.output, forward.logsumexp, forward.seed, forward.offset, grad, dquery, dkey, dvalue});
   return {dquery, dkey, dvalue};
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> differentiable_dropout_backward(
+    const DropoutAttention& call, const DroppedAttention& forward, const at::Tensor& grad) {
+  const int64_t group = call.query.size(1) / call.key.size(1);
+  const at::Tensor query = call.query.to(at::kFloat), dy = grad.to(at::kFloat);
+  const at::Tensor key = call.key.to(at::kFloat).repeat_interleave(group, 1);
+  const at::Tensor value = call.value.to(at::kFloat).repeat_interleave(group, 1);
+  at::Tensor scores = query.matmul(key.mT()) * scale_of(call);
+  if (call.bias.defined()) scores = scores + call.bias;
+  if (call.causal)
+    scores = scores.masked_fill(scores.new_ones(scores.sizes().slice(2), at::kBool).triu(1), -INFINITY);
+
+  const at::Tensor weights = at::_safe_softmax(scores, 3), factors = dropout_factors(call, forward);
+  const at::Tensor dweights = dy.matmul(value.mT()) * factors;
+  const at::Tensor dscores =
+      weights * (dweights - (dweights * weights).sum(3, /*keepdim=*/true)) * scale_of(call);
+  const at::ScalarType dtype = call.query.scalar_type();
+  const auto by_key_heads = [&](const at::Tensor& all) {
+    return all.unflatten(1, {-1, group}).sum(2).to(dtype);
+  };
+  return {dscores.matmul(key).to(dtype), by_key_heads(dscores.mT().matmul(query)),
+          by_key_heads((weights * factors).mT().matmul(dy))};
 }
 
 }  // namespace anypu::npu

@@ -31,4 +31,8 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> attend_with_dropout_backward(cons
                                                                             const DroppedAttention& forward,
                                                                             const at::Tensor& grad);
 
+// The same from differentiable operators, for a second derivative. It holds all scores.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> differentiable_dropout_backward(
+    const DropoutAttention& call, const DroppedAttention& forward, const at::Tensor& grad);
+
 }  // namespace anypu::npu
