@@ -1,5 +1,6 @@
 #include "distributed/npu_backend.h"
 
+#include "distributed/named_groups.h"
 #include "distributed/registration.h"
 #include "distributed/transfer_work.h"
 #include "portable/dist/backend_registry.h"
@@ -14,16 +15,6 @@ bool uses_memory_of_another_stream(const Job& job, const runtime::Stream& stream
     const runtime::Block* block = npu::block_of(use.tensor.storage().data_ptr());
     return block != nullptr && block->stream != &stream;
   });
-}
-
-struct NamedBackends {
-  std::mutex mutex;
-  std::map<std::string, c10::weak_intrusive_ptr<HcclBackend>> by_name;
-};
-
-NamedBackends& named_backends() {
-  static auto& all = *new NamedBackends();
-  return all;
 }
 
 Rules npu_rules(const char* name, chip::CollectiveRules chip::Chip::* limits) {
@@ -126,23 +117,11 @@ std::string HcclBackend::communicator_name() {
   const auto* name =
       chosen == options->hccl_config.end() ? &getGroupUid() : std::get_if<std::string>(&chosen->second);
   TORCH_CHECK_TYPE(name != nullptr, "hccl_config[\"group_name\"] must be a string");
-  const std::lock_guard lock(named_backends().mutex);
-  named_backends().by_name.insert_or_assign(
-      *name, c10::weak_intrusive_ptr<HcclBackend>(c10::intrusive_ptr<HcclBackend>::reclaim_copy(this)));
+  name_group(*name, *this);
   return *name;
 }
 
-void HcclBackend::release_resources() {
-  const std::lock_guard lock(named_backends().mutex);
-  std::erase_if(named_backends().by_name,
-                [this](const auto& entry) { return entry.second._unsafe_get_target() == this; });
-}
-
-c10::intrusive_ptr<HcclBackend> HcclBackend::find(const std::string& communicator_name) {
-  const std::lock_guard lock(named_backends().mutex);
-  const auto found = named_backends().by_name.find(communicator_name);
-  return found == named_backends().by_name.end() ? nullptr : found->second.lock();
-}
+void HcclBackend::release_resources() { forget_group(*this); }
 
 LcclBackend::LcclBackend(GroupSpec spec)
     : NpuBackend(std::move(spec), npu_rules("lccl", &chip::Chip::lccl)) {}

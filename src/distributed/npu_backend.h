@@ -60,8 +60,6 @@ class HcclBackend final : public NpuBackend {
 
   // The name by which fused operators refer to the group.
   std::string communicator_name();
-  // The living back end that last gave that name, or null. Thread-safe.
-  static c10::intrusive_ptr<HcclBackend> find(const std::string& communicator_name);
   // The list of names must not keep the group alive.
   void release_resources() override;
 };

@@ -76,7 +76,7 @@ def _strategy(overload: Any, call: OpSchema) -> OpStrategy:
 def _attention_strategy(call: OpSchema) -> OpStrategy:
     """For both directions of scaled_dot_product_attention. Its tensors begin with the batch and the heads."""
     names = (argument.name for argument in call.op._schema.arguments)
-    given = dict(zip(names, call.args_schema, strict=False))
+    given: dict[str, Any] = dict(zip(names, call.args_schema, strict=False))
     query, key = given["query"], given["key"]
     # Ranks with equal seeds would drop the same entries of different samples.
     dims = [] if given.get("dropout_p") else [0, 1] if query.shape[1] == key.shape[1] else [0]

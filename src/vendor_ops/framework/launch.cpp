@@ -6,7 +6,7 @@
 
 #include <ATen/MemoryOverlap.h>
 
-#include "distributed/npu_backend.h"
+#include "distributed/named_groups.h"
 #include "npu/launch/selection.h"
 #include "vendor_ops/framework/results.h"
 #include "vendor_ops/framework/work.h"
@@ -96,15 +96,14 @@ void bump_versions(const Call& call) {
 }
 
 // Null for an operator that does not communicate.
-c10::intrusive_ptr<distributed::HcclBackend> backend_of(const Call& call) {
+const std::string* group_of(const Call& call) {
   const std::vector<Role>& roles = call.overload->roles;
   const auto place = std::ranges::find(roles, Role::kGroup);
-  if (place == roles.end()) return {};
+  if (place == roles.end()) return nullptr;
   const std::string& name = call.arguments[place - roles.begin()].toStringRef();
-  auto backend = distributed::HcclBackend::find(name);
-  ANYPU_EXPECT(backend, "no group has the communicator '", name,
+  ANYPU_EXPECT(distributed::has_group(name), "no group has the communicator '", name,
                "'. Pass what its back end's get_hccl_comm_name() returned");
-  return backend;
+  return &name;
 }
 
 void put_draw(Values& results, const Outputs& outputs, npu::RandomDraw draw) {
@@ -121,11 +120,11 @@ Values launch_call(const Call& call) {
   const Definition& definition = overload.definition;
   const c10::Device device = device_of(call);
   std::optional<Uses> uses;
-  c10::intrusive_ptr<distributed::HcclBackend> backend;
+  const std::string* group = nullptr;
   with_name_in_refusals(overload, [&] {
     uses.emplace(call, device);
     check_chip_has(overload);
-    backend = backend_of(call);
+    group = group_of(call);
   });
   const Outputs outputs = describe(call);
 
@@ -150,11 +149,11 @@ Values launch_call(const Call& call) {
                      .tiny = npu::is_tiny(std::ssize(uses->accesses), uses->elements)};
   if (definition.draws && definition.draws(call)) launch.draw.emplace();
 
-  const npu::RandomDraw draw =
-      !backend ? npu::launch(stream, launch)
-               : backend->launch_in_turn(stream, launch, [&](auto engine, auto timeout) {
-                   static_cast<OperatorWork&>(launch.work).join({std::move(engine), timeout});
-                 });
+  const auto join = [&](std::shared_ptr<collectives::Communicator> engine, collectives::Timeout timeout) {
+    static_cast<OperatorWork&>(launch.work).join({std::move(engine), timeout});
+  };
+  const npu::RandomDraw draw = group == nullptr ? npu::launch(stream, launch)
+                                                : distributed::launch_in_group(*group, stream, launch, join);
   if (launch.draw) put_draw(results, outputs, draw);
   return results;
 }

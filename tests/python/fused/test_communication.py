@@ -79,3 +79,14 @@ def test_mistakes(rank, size):
     with pytest.raises(RuntimeError, match=r"(?s)npu_mm_all_reduce_base.*rank"):
         torch.npu.synchronize()
     assert all_reduced(ones(1, 1), ones(1, 1)).item() == 2
+
+
+@on_every_rank
+def test_a_name_ends_with_its_group(rank, size):
+    group = dist.new_group(backend="hccl")
+    name = name_of(group)
+    assert all_reduced(ones(1, 1), ones(1, 1), group).item() == 2
+    dist.destroy_process_group(group)
+    del group
+    with pytest.raises(RuntimeError, match="no group has the communicator"):
+        torch.ops.npu.npu_mm_all_reduce_base(ones(1, 1), ones(1, 1), name)
