@@ -88,6 +88,7 @@ Tensors derive_gradients(const Call& call, const Schema& forward, std::initializ
                          at::TensorList grads) {
   const c10::InferenceMode with_autograd(false);
   // Such as those of activation checkpointing, if the work runs on the calling thread.
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the next line overwrites the original.
   const auto hooks = at::SavedTensorDefaultHooks::get_tls_state();
   at::SavedTensorDefaultHooks::set_tls_state({});
   const auto restore_hooks = c10::make_scope_exit([&] { at::SavedTensorDefaultHooks::set_tls_state(hooks); });
