@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,17 @@ extern "C" void anypu_entry(const uint64_t* words) {{ kernel({arguments}); }}
 """
 
 
+def _with_serial_index_checks(source: str) -> str:
+    """An exception that leaves an OpenMP loop aborts, so the loops that check indices get one thread."""
+    regions = re.split(r"(?=#pragma omp parallel)", source)
+    return "".join(
+        re.sub(r"#pragma omp (parallel|for|single|simd).*", "", region)
+        if "index out of bounds" in region and re.search(r"#pragma omp (parallel )?for", region)
+        else region
+        for region in regions
+    )
+
+
 class Kernel:
     """One generated function. Inductor's own binding would run it on the caller, ahead of the stream."""
 
@@ -40,7 +52,8 @@ class Kernel:
         self._written = ["*" in kind and not kind.startswith("const") for kind in argument_types]
         # With one thread, `submit` would compile at once, and wait for the lock that its caller holds.
         submit = submit if get_compile_threads() > 1 else None
-        self._library = CppCodeCache.load_async(source + _ENTRY.format(arguments=arguments), submit_fn=submit)
+        source = _with_serial_index_checks(source) + _ENTRY.format(arguments=arguments)
+        self._library = CppCodeCache.load_async(source, submit_fn=submit)
 
     @functools.cached_property
     def _compiled(self) -> Any:

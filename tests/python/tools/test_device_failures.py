@@ -69,3 +69,18 @@ def test_threads_and_exit_handlers_leave_the_process_failed(tmp_path):
     """
     assert run_on(code, cwd=tmp_path, NPU_ASD_ENABLE="1").stdout.split() == ["0", "1", "0", "1"]
     assert [path.name for path in tmp_path.iterdir()] == ["0.pt"]
+
+
+def test_a_bad_index_in_a_large_compiled_kernel_is_an_error_and_not_an_abort():
+    def program(table, rows):
+        return table[rows].sum(), table.index_add(0, rows, table[rows])
+
+    compiled, table = torch.compile(program), torch.randint(9, (64, 64)).float()
+    rows = torch.randint(64, (20000,))
+    with torch._inductor.config.patch({"cpp.threads": 2}):
+        torch.testing.assert_close(
+            compiled(table.npu(), rows.npu()), program(table, rows), check_device=False
+        )
+        with raises_the_failure():
+            compiled(table.npu(), rows.npu() + 1)
+            torch.npu.synchronize()
