@@ -97,8 +97,9 @@ void observe_operators() {
     const std::optional<OperatorRules> rules = rules_to_observe(*op, composite);
     if (!rules && (!sanitizes || composite || touches_only_metadata(*op))) continue;
     if (op->hasKernelForDispatchKey(DispatchKey::BackendSelect)) {
-      if (rules && !rules->rules.empty())
+      if (rules && !rules->rules.empty()) {
         TORCH_WARN(rules->rules[0]->row.origin(), " is not checked: ", name, " cannot be observed.");
+      }
       continue;
     }
     for (const DispatchKey key : composite

@@ -95,7 +95,8 @@ std::string read_report(std::string_view text, Settings& settings) {
 constexpr std::array kOptions{
     Option{"devices", "N", "how many devices there are (default: 1, or --nproc)", read_devices},
     Option{"memory", "SIZE", "each device's memory, such as 16GiB (default: the chip's)", read_memory},
-    Option{"chip", "NAME", "Ascend910B3 (default), Ascend950, or generic for no restrictions", read_chip},
+    Option{"chip", "NAME", "such as Ascend910B3 (default) or Ascend950; generic has no restrictions",
+           read_chip},
     Option{"on", "cpu|cuda", "what the devices compute on (default: cpu)", read_executor},
     Option{"sanitize", "", "raise on stream races, and poison fresh memory",
            read_switch<&Settings::sanitize>},
