@@ -159,7 +159,14 @@ Planned plan_from_kernel(const Invocation& invocation, const runtime::Stream& st
   // Either the call is wrong, or its operands constrain each other in a way that no fill satisfies.
   if (invocation.info.has_shape_function) call_shape_function(invocation);
   if (stream.capture() == nullptr) return run_after_draining(invocation, stream);
-  std::rethrow_exception(error);
+  try {
+    std::rethrow_exception(error);
+  } catch (c10::Error& refusal) {
+    refusal.add_context(
+        "That was with made-up values, since a capture has no real ones. If the call is valid, run it once "
+        "before the capture.");
+    throw;
+  }
 }
 
 Planned make_plan(const Invocation& invocation, const runtime::Stream& stream) {
