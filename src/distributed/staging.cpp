@@ -32,8 +32,8 @@ void* Staging::add(at::Tensor tensor, bool reads, bool writes, StagingBuffers* b
   const bool for_gpu = !tensor.is_cpu();
   c10::Storage memory = for_gpu && buffers != nullptr ? buffers->get(entries_.size(), tensor.nbytes())
                                                       : host_storage(tensor.nbytes(), for_gpu);
-  at::Tensor stand_in =
-      npu::tensor_over(std::move(memory), npu::Layout::contiguous(tensor.sizes(), tensor.scalar_type()), 0);
+  at::Tensor stand_in = npu::tensor_over(
+      std::move(memory), npu::TensorLayout::contiguous(tensor.sizes(), tensor.scalar_type()), 0);
   return entries_.emplace_back(Entry{std::move(tensor), std::move(stand_in), reads, writes})
       .stand_in.mutable_data_ptr();
 }

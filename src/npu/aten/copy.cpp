@@ -39,7 +39,7 @@ void queue_copy(const runtime::Stream& stream, const at::Tensor& to, const at::T
 
 // The values go elsewhere first, so that NumPy cannot see them before the host has waited for them.
 void queue_watched_download(const runtime::Stream& stream, const at::Tensor& to, const at::Tensor& from) {
-  const Layout layout = Layout::of(to);
+  const TensorLayout layout = TensorLayout::of(to);
   const std::shared_ptr<char[]> staged = std::make_unique_for_overwrite<char[]>(layout.span_bytes());
   const at::Tensor staging =
       tensor_over(borrow_storage(staged.get(), layout.span_bytes(), c10::kCPU), layout, 0);

@@ -134,7 +134,7 @@ at::Tensor lazy_clone(const at::Tensor& self) {
                                                 : device_allocator().clone(storage.data(), storage.nbytes());
   return tensor_over({c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(copy), &device_allocator(),
                       /*resizable=*/true},
-                     Layout::of(self), self.storage_offset());
+                     TensorLayout::of(self), self.storage_offset());
 }
 
 void record_stream(at::Tensor& self, at::Stream stream) {

@@ -29,27 +29,27 @@ bool flushes_denormals() {
 
 }  // namespace
 
-Layout Layout::of(const at::TensorBase& tensor) {
+TensorLayout TensorLayout::of(const at::TensorBase& tensor) {
   return {tensor.scalar_type(), c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides()),
           tensor.is_conj(), tensor.is_neg()};
 }
 
-Layout Layout::contiguous(c10::IntArrayRef sizes, at::ScalarType dtype) {
+TensorLayout TensorLayout::contiguous(c10::IntArrayRef sizes, at::ScalarType dtype) {
   return {dtype, c10::DimVector(sizes), c10::contiguous_strides(sizes)};
 }
 
-Layout Layout::like(const at::TensorBase& tensor, at::ScalarType dtype) {
+TensorLayout TensorLayout::like(const at::TensorBase& tensor, at::ScalarType dtype) {
   return {dtype, c10::DimVector(tensor.sizes()),
           tensor.is_non_overlapping_and_dense()
               ? c10::DimVector(tensor.strides())
               : c10::DimVector(at::infer_dense_strides(tensor.sizes(), tensor.strides()))};
 }
 
-size_t Layout::span_bytes() const {
+size_t TensorLayout::span_bytes() const {
   return at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
 }
 
-bool Layout::places_elements_like(const at::TensorBase& tensor) const {
+bool TensorLayout::places_elements_like(const at::TensorBase& tensor) const {
   if (tensor.sizes() != sizes || tensor.is_conj() != conj || tensor.is_neg() != neg) return false;
   const c10::IntArrayRef other = tensor.strides();
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
@@ -64,7 +64,7 @@ c10::Storage borrow_storage(void* base, size_t bytes, c10::Device device) {
           /*resizable=*/true};
 }
 
-at::Tensor tensor_over(c10::Storage storage, const Layout& layout, int64_t storage_offset) {
+at::Tensor tensor_over(c10::Storage storage, const TensorLayout& layout, int64_t storage_offset) {
   const c10::DeviceType type = storage.device_type();
   const auto key = type == c10::kCPU    ? c10::DispatchKey::CPU
                    : type == kGpu       ? kGpuKey
@@ -82,8 +82,8 @@ at::Tensor tensor_over(c10::Storage storage, const Layout& layout, int64_t stora
 at::Tensor alias_of(const at::TensorBase& tensor) {
   const c10::Storage& storage = tensor.storage();
   const c10::Device device = tensor.is_privateuseone() ? kernel_device(tensor.device().index()) : c10::kCPU;
-  return tensor_over(borrow_storage(storage.mutable_data(), storage.nbytes(), device), Layout::of(tensor),
-                     tensor.storage_offset());
+  return tensor_over(borrow_storage(storage.mutable_data(), storage.nbytes(), device),
+                     TensorLayout::of(tensor), tensor.storage_offset());
 }
 
 at::Tensor owning_alias_of(const at::TensorBase& tensor) {
@@ -101,7 +101,7 @@ at::Tensor alias_of_bytes(const void* first, size_t count) {
     if (runtime_device(index).allocator().owns(first)) device = kernel_device(index);
   }
   return tensor_over(borrow_storage(const_cast<void*>(first), count, device),
-                     Layout::contiguous(static_cast<int64_t>(count), at::kByte), 0);
+                     TensorLayout::contiguous(static_cast<int64_t>(count), at::kByte), 0);
 }
 
 void check_within_storage(const at::TensorBase& tensor, const char* operation) {

@@ -8,11 +8,11 @@
 namespace anypu::npu {
 
 // Everything about a dense tensor except where it lies.
-struct Layout {
-  static Layout of(const at::TensorBase& tensor);
+struct TensorLayout {
+  static TensorLayout of(const at::TensorBase& tensor);
   // As empty_like lays it out.
-  static Layout like(const at::TensorBase& tensor, at::ScalarType dtype);
-  static Layout contiguous(c10::IntArrayRef sizes, at::ScalarType dtype);
+  static TensorLayout like(const at::TensorBase& tensor, at::ScalarType dtype);
+  static TensorLayout contiguous(c10::IntArrayRef sizes, at::ScalarType dtype);
 
   int64_t numel() const { return c10::multiply_integers(sizes); }
   // From the first element to just past the last.
@@ -31,7 +31,7 @@ struct Layout {
 c10::Storage borrow_storage(void* base, size_t bytes, c10::Device device);
 
 // A tensor on the storage's device.
-at::Tensor tensor_over(c10::Storage storage, const Layout& layout, int64_t storage_offset);
+at::Tensor tensor_over(c10::Storage storage, const TensorLayout& layout, int64_t storage_offset);
 
 // A tensor that kernels take, over the same memory as an npu or CPU tensor. It does not keep that memory
 // alive.

@@ -14,7 +14,7 @@ class PickedElements final : public runtime::Selection {
  public:
   PickedElements(const at::Tensor& target, Picker pick)
       : first_(static_cast<char*>(const_cast<void*>(reads(target).first))),
-        layout_(Layout::of(target)),
+        layout_(TensorLayout::of(target)),
         pick_(std::move(pick)) {}
 
   // The indices may be overwritten or freed before anybody asks, so the stream copies them as it passes.
@@ -68,7 +68,7 @@ class PickedElements final : public runtime::Selection {
   }
 
   char* const first_;
-  const Layout layout_;
+  const TensorLayout layout_;
   const Picker pick_;
   const std::shared_ptr<std::vector<at::Tensor>> indices_ = std::make_shared<std::vector<at::Tensor>>();
   std::shared_ptr<runtime::Fence> copied_;

@@ -51,7 +51,7 @@ std::shared_ptr<void> zeroed_memory(size_t bytes, c10::Device device) {
 
 // Where a result has to end up.
 struct Destination {
-  const Layout& layout;
+  const TensorLayout& layout;
   void* base;
   int64_t storage_offset;
 
@@ -63,7 +63,7 @@ struct Destination {
   }
 
   void receive(const at::Tensor& result, c10::Device device) const {
-    const auto place = [&](const Layout& as) {
+    const auto place = [&](const TensorLayout& as) {
       return tensor_over(borrow_storage(first(), layout.span_bytes(), device), as, 0);
     };
     if (layout.places_elements_like(result) && !result.is_non_overlapping_and_dense() &&
@@ -77,7 +77,7 @@ struct Destination {
   }
 };
 
-void check_against_plan(const at::Tensor& result, const Layout& layout) {
+void check_against_plan(const at::Tensor& result, const TensorLayout& layout) {
   TORCH_CHECK(result.defined(), "its kernel left out a result that was planned",
               ops_error(ErrorCode::kInternal));
   TORCH_CHECK(result.scalar_type() == layout.dtype && result.sizes() == layout.sizes, "its kernel returned ",
@@ -125,11 +125,11 @@ void KernelCall::use_scratch(ScratchFill fill) {
     TORCH_CHECK_WITH(OutOfMemoryError, memory, "NPU out of memory. This machine has no room to plan ",
                      plan_->info.name);
 
-    const Layout& layout = slots[i].layout;
+    const TensorLayout& layout = slots[i].layout;
     const auto item = static_cast<int64_t>(c10::elementSize(layout.dtype));
     Binding& binding = bindings_[i];
     binding = {memory.get(), end - begin, binding.storage_offset - static_cast<int64_t>(begin) / item};
-    const auto view = [&](const Layout& as) {
+    const auto view = [&](const TensorLayout& as) {
       return tensor_over(borrow_storage(binding.base, binding.storage_bytes, device_), as,
                          binding.storage_offset);
     };
@@ -137,7 +137,7 @@ void KernelCall::use_scratch(ScratchFill fill) {
       view(layout).diagonal(0, -2, -1).fill_(1);
     } else if (fill != ScratchFill::kZeros &&
                (fill != ScratchFill::kHarmless || !at::isIntegralType(layout.dtype, true))) {
-      view(Layout::contiguous(static_cast<int64_t>(layout.span_bytes()) / item, layout.dtype)).fill_(1);
+      view(TensorLayout::contiguous(static_cast<int64_t>(layout.span_bytes()) / item, layout.dtype)).fill_(1);
     }
   }
 }

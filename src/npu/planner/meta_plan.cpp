@@ -21,7 +21,7 @@ at::Tensor on_meta(const at::Tensor& tensor) {
 }
 
 // The kind of the first difference, or null.
-const char* compare_layouts(const Layout& meta, const Layout& real) {
+const char* compare_layouts(const TensorLayout& meta, const TensorLayout& real) {
   if (meta.dtype != real.dtype) return "dtype";
   if (meta.sizes != real.sizes) return "sizes";
   for (size_t dim = 0; dim < real.sizes.size() && real.numel() > 0; ++dim) {
@@ -30,7 +30,7 @@ const char* compare_layouts(const Layout& meta, const Layout& real) {
   return nullptr;
 }
 
-std::string describe_layout(const Layout& layout) {
+std::string describe_layout(const TensorLayout& layout) {
   return c10::str(layout.dtype, c10::IntArrayRef(layout.sizes), c10::IntArrayRef(layout.strides));
 }
 
@@ -38,7 +38,7 @@ std::map<std::string, std::string> differences_between(const Plan& meta, const P
   if (meta.outputs.size() != real.outputs.size())
     return {{"count", c10::str(meta.outputs.size(), " results, not ", real.outputs.size())}};
   std::map<std::string, std::string> differences;
-  const auto compare = [&](const Layout& ours, const Layout& theirs) {
+  const auto compare = [&](const TensorLayout& ours, const TensorLayout& theirs) {
     if (const char* kind = compare_layouts(ours, theirs))
       differences.emplace(kind, describe_layout(ours) + ", not " + describe_layout(theirs));
   };

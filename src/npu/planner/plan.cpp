@@ -14,7 +14,7 @@ Plan::Output describe_output(const OperatorInfo& info, const at::Tensor& tensor)
   TORCH_CHECK_NOT_IMPLEMENTED(
       tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(), info.name,
       " returns a sparse, quantized or nested tensor, which npu does not have");
-  Plan::Output output{Layout::of(tensor)};
+  Plan::Output output{TensorLayout::of(tensor)};
   const c10::Storage& storage = tensor.storage();
   // A kernel that returns a view of its input does not get to size our output by that input.
   const bool borrowed = storage.data() != nullptr && storage.data_ptr().get_context() == nullptr;
@@ -88,7 +88,8 @@ PlanCache& plan_cache = *new PlanCache();
 
 Plan::Plan(const Invocation& invocation) : info(invocation.info), verdict(info, invocation.arguments) {
   slots.reserve(invocation.operands.size());
-  for (const Operand& operand : invocation.operands) slots.push_back({operand, Layout::of(*operand.tensor)});
+  for (const Operand& operand : invocation.operands)
+    slots.push_back({operand, TensorLayout::of(*operand.tensor)});
 }
 
 void Plan::note_changes(c10::ArrayRef<at::Tensor> operands) {
@@ -101,7 +102,7 @@ void Plan::note_changes(c10::ArrayRef<at::Tensor> operands) {
         slot.flips_conj || after.sizes() != slot.layout.sizes || after.strides() != slot.layout.strides;
     // A kernel may look at the size that its own state had, as an observer does to start its statistics.
     runs_on_caller |= after.sizes() != slot.layout.sizes && !info.schema.arguments()[slot.argument].is_out();
-    if (slot.resized) slot.layout = Layout::of(after);
+    if (slot.resized) slot.layout = TensorLayout::of(after);
   }
 }
 

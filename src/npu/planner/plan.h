@@ -24,13 +24,13 @@ struct KernelResults {
 struct Plan {
   struct Slot : Position {
     // For a tensor that the kernel resizes, the layout that it ends with.
-    Layout layout;
+    TensorLayout layout;
     bool resized = false;
     // The kernel toggles its conjugate bit, so it must be given the bit from before.
     bool flips_conj = false;
   };
   struct Output {
-    Layout layout;
+    TensorLayout layout;
     size_t storage_bytes = 0;
     int64_t storage_offset = 0;
   };

@@ -106,12 +106,12 @@ torch::jit::Stack call_shape_function(const Invocation& invocation) {
 std::shared_ptr<const Plan> plan_from_shapes(const Invocation& invocation, const Plan& relative) {
   const auto plan = std::make_shared<Plan>(invocation);
   if (const ShapeRule rule = find_shape_rule(invocation.info.name)) {
-    std::vector<Layout> known;
+    std::vector<TensorLayout> known;
     known.reserve(relative.outputs.size());
     for (const Plan::Output& output : relative.outputs) known.push_back(output.layout);
     if (!rule(invocation.arguments, known)) return nullptr;
     plan->results = relative.results;
-    for (const Layout& layout : known) plan->outputs.push_back({layout, layout.span_bytes()});
+    for (const TensorLayout& layout : known) plan->outputs.push_back({layout, layout.span_bytes()});
     plan->ordinals = std::vector<std::atomic<int>>(known.size());
     plan->tiny = plan->is_tiny();
   } else {

@@ -13,7 +13,7 @@ namespace {
 
 using Outputs = c10::SmallVector<at::Tensor, 4>;
 
-void resize_as_planned(const at::Tensor& tensor, const Layout& layout, bool kernel_has_warned) {
+void resize_as_planned(const at::Tensor& tensor, const TensorLayout& layout, bool kernel_has_warned) {
   if (!kernel_has_warned) at::native::resize_output_check(tensor, layout.sizes);
   const size_t span = layout.span_bytes();
   const size_t needed = span == 0 ? 0 : tensor.storage_offset() * tensor.itemsize() + span;

@@ -9,7 +9,7 @@ namespace anypu::npu {
 namespace {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
-using Layouts = std::vector<Layout>;
+using Layouts = std::vector<TensorLayout>;
 
 const at::Tensor* tensor_or_null(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
@@ -20,8 +20,8 @@ bool absent_or_sized(const c10::IValue& value, c10::IntArrayRef sizes) {
   return tensor == nullptr || tensor->sizes() == sizes;
 }
 
-void make_contiguous(Layout& layout, c10::IntArrayRef sizes) {
-  layout = Layout::contiguous(sizes, layout.dtype);
+void make_contiguous(TensorLayout& layout, c10::IntArrayRef sizes) {
+  layout = TensorLayout::contiguous(sizes, layout.dtype);
 }
 
 // Writes its first argument from others that broadcast to it.
@@ -45,7 +45,7 @@ bool elementwise(Arguments arguments, Layouts& outputs) {
     if (tensor->sizes() != model->sizes() || tensor->strides() != model->strides()) return false;
   }
   if (model == nullptr || !model->is_non_overlapping_and_dense()) return false;
-  outputs[0] = Layout::like(*model, outputs[0].dtype);
+  outputs[0] = TensorLayout::like(*model, outputs[0].dtype);
   return true;
 }
 
@@ -115,7 +115,7 @@ bool attention_agrees(const at::Tensor& query, const at::Tensor& key, const at::
 }
 
 // The kernel works in (batch, position, head) order and returns transposed views.
-void make_position_major(Layout& layout, c10::IntArrayRef sizes) {
+void make_position_major(TensorLayout& layout, c10::IntArrayRef sizes) {
   layout.sizes.assign(sizes.begin(), sizes.end());
   const int64_t row = sizes.size() == 4 ? sizes[3] : 1;
   const std::array<int64_t, 4> strides{sizes[2] * sizes[1] * row, row, sizes[1] * row, 1};
@@ -125,7 +125,7 @@ void make_position_major(Layout& layout, c10::IntArrayRef sizes) {
 bool attention(Arguments arguments, Layouts& outputs) {
   const at::Tensor& query = arguments[0].toTensor();
   if (!attention_agrees(query, arguments[1].toTensor(), arguments[2].toTensor(), arguments[5])) return false;
-  outputs[0] = Layout::like(query, outputs[0].dtype);
+  outputs[0] = TensorLayout::like(query, outputs[0].dtype);
   make_position_major(outputs[1], query.sizes().slice(0, 3));
   return true;
 }

@@ -47,7 +47,7 @@ OperatorWork::OperatorWork(const Call& call, const Outputs& outputs, const Value
     results_.push_back(
         c10::multiply_integers(shape) > 0
             ? given
-            : npu::tensor_over(given.storage(), npu::Layout::contiguous(shape, outputs[i].dtype), 0));
+            : npu::tensor_over(given.storage(), npu::TensorLayout::contiguous(shape, outputs[i].dtype), 0));
   }
 }
 

@@ -33,7 +33,7 @@ Tensor shaped_like(const Tensor& tensor) {
   // Some kernels are chosen only for aligned addresses. Every block is aligned, so the offset decides.
   void* const aligned = reinterpret_cast<void*>(uintptr_t{512});
   Tensor likeness = tensor_over(borrow_storage(aligned, 0, kernel_device(tensor.device().index())),
-                                Layout::contiguous(0, tensor.scalar_type()), 0);
+                                TensorLayout::contiguous(0, tensor.scalar_type()), 0);
   likeness.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sym_sizes(), tensor.sym_strides(),
                                                         tensor.sym_storage_offset());
   likeness.set_requires_grad(tensor.requires_grad());
@@ -58,7 +58,7 @@ Tensor widened(const Tensor& heads) {
 
 // A compiler trusts the operator's Meta kernel, so results are laid out as that says.
 Tensor narrowed_like(const Tensor& heads, const Tensor& model) {
-  if (Layout::like(model, heads.scalar_type()).places_elements_like(heads)) return heads;
+  if (TensorLayout::like(model, heads.scalar_type()).places_elements_like(heads)) return heads;
   return at::empty_like(model).copy_(heads.narrow(-1, 0, model.size(-1)));
 }
 
