@@ -74,7 +74,9 @@ class NpuGenerator final : public c10::GeneratorImpl {
   RandomDraw draw(const runtime::Capture* capture, uint64_t length) {
     const std::lock_guard lock(mutex_);
     uint64_t& offset = offset_in(capture);
-    return {state_.seed, std::exchange(offset, offset + length)};
+    const uint64_t taken = std::exchange(offset, offset + length);
+    // A program may restore any offset, but outside a capture none may pass for a handle.
+    return {state_.seed, capture != nullptr ? taken : taken & ~kHandleBit};
   }
 
   // The range of its latest capture, and where it stands there.
@@ -113,7 +115,7 @@ class NpuGenerator final : public c10::GeneratorImpl {
                 "A generator cannot get another seed during a capture, since a replay would not repeat that.",
                 pta_error(ErrorCode::kNotSupported));
     state_.seed = state.seed;
-    offset_in(capture) = capture != nullptr ? state.offset : state.offset & ~kHandleBit;
+    offset_in(capture) = state.offset;
   }
 
   mutable RandomDraw state_;
