@@ -59,6 +59,8 @@ struct Float16 {
   using Wide = float;
   template <size_t N>
   static void load(Lanes<Wide, N>& to, const Stored* from) {
+    // Setting one lane reads the others.
+    to = Lanes<Wide, N>{};
     for (size_t i = 0; i < N; ++i) to[i] = from_float16(from[i]);
   }
   template <size_t N>
