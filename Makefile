@@ -19,7 +19,7 @@ setup: .venv/ready
 	@cmake --install build/dev --prefix python >/dev/null
 
 # The package is installed without its native parts, which the rule above puts beside the sources.
-.venv/ready: requirements-dev.txt pyproject.toml scripts/install-system-packages.sh
+.venv/ready: requirements-dev.txt pyproject.toml python/anypu.pth scripts/install-system-packages.sh
 	bash scripts/install-system-packages.sh
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet -r requirements-dev.txt
