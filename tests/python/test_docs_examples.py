@@ -17,6 +17,7 @@ BLOCKS = {
     f"{page.stem}-{index}": block
     for page in PAGES
     for index, block in enumerate(re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S))
+    if block[0] != "mermaid"  # A diagram, which has nothing to run.
 }
 LOCAL = {
     "GLOO_SOCKET_IFNAME": "lo",

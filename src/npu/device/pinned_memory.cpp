@@ -75,9 +75,12 @@ at::HostAllocator& pinned_allocator() { return pinned_host_allocator; }
 bool lies_in_pinned_memory(const at::TensorBase& tensor) {
   if (!tensor.is_cpu() || !tensor.has_storage() || tensor.key_set().has(c10::DispatchKey::Python))
     return false;
-  // By the address, since a tensor may have been made from a NumPy array over pinned memory.
-  // A kernel's alias owns nothing, and its launch has answered for it.
-  const c10::DataPtr& data = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  if (storage.allocator() != nullptr)
+    return storage.allocator() == &pinned_host_allocator && !runtime::Runtime::in_bad_fork();
+  // It was made from another library's array, which may lie in pinned memory. Only these cost the allocator's
+  // mutex.
+  const c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
   return data.get_context() != nullptr && is_pinned(data.get());
 }
 
