@@ -77,33 +77,40 @@ std::shared_ptr<Failure> failure_of_reading(const Task& task, const Spoil& spoil
                        spoil.origin->message);
 }
 
+std::shared_ptr<Failure> attempt_after_failure(Task& task, const std::shared_ptr<Failure>& pending,
+                                               const TaskRunner& runner) {
+  const Spoil input = spoiled_input(task);
+  if (!input.failure && !(pending && task.stops_at_failure)) {
+    const PendingScope scope(pending);
+    runner ? runner(task) : task.run();
+    note_overwritten(task);
+    return nullptr;
+  }
+  std::shared_ptr<Failure> failure = pending ? pending : failure_of_reading(task, input);
+  const std::shared_ptr<Failure>& origin = input.failure ? input.origin : pending;
+  task.cancel(origin->message);
+  spoil_results(task, failure, origin);
+  return failure;
+}
+
 }  // namespace
 
 bool any_memory_spoiled() { return something_spoiled.load(std::memory_order_relaxed); }
 
 std::shared_ptr<Failure> attempt(Task& task, const std::shared_ptr<Failure>& pending,
                                  const TaskRunner& runner) {
-  std::shared_ptr<Failure> failure = pending;
-  std::shared_ptr<Failure> origin;
-  if (const Spoil input = spoiled_input(task); input.failure || (pending && task.stops_at_failure)) {
-    if (!failure) failure = failure_of_reading(task, input);
-    origin = input.failure ? input.origin : pending;
-    task.cancel(origin->message);
-  } else {
-    try {
-      const PendingScope scope(pending);
-      runner ? runner(task) : task.run();
-      note_overwritten(task);
-      return nullptr;
-    } catch (const InnerFailure& inner) {
-      return inner.failure;
-    } catch (const std::exception& error) {
-      origin = Failure::make(std::string(task.name) + " failed on the device: " + error.what());
-      if (!failure) failure = origin;
-    }
+  try {
+    if (pending || any_memory_spoiled()) [[unlikely]]
+      return attempt_after_failure(task, pending, runner);
+    runner ? runner(task) : task.run();
+    return nullptr;
+  } catch (const InnerFailure& inner) {
+    return inner.failure;
+  } catch (const std::exception& error) {
+    const auto origin = Failure::make(std::string(task.name) + " failed on the device: " + error.what());
+    spoil_results(task, pending ? pending : origin, origin);
+    return pending ? pending : origin;
   }
-  spoil_results(task, failure, origin);
-  return failure;
 }
 
 std::shared_ptr<Failure> pending_failure() { return pending_here != nullptr ? *pending_here : nullptr; }
