@@ -14,10 +14,10 @@
 #include "npu/errors.h"
 #include "npu/findings/findings.h"
 #include "npu/handles.h"
-#include "npu/rules/arguments.h"
-#include "npu/rules/operator_rules.h"
 #include "npu/kernels/library.h"
 #include "npu/kernels/shapes_only.h"
+#include "npu/rules/arguments.h"
+#include "npu/rules/operator_rules.h"
 
 namespace anypu::npu {
 namespace {
