@@ -6,7 +6,9 @@
 #include <c10/util/ScopeExit.h>
 
 #include "npu/errors.h"
+#include "npu/kernels/alias.h"
 #include "npu/launch/observer.h"
+#include "npu/launch/shared_scope.h"
 #include "runtime/sanitizer/capture_order.h"
 #include "runtime/streams/spoiled_memory.h"
 
@@ -31,7 +33,10 @@ class Recording::Replay final : public Work {
     const std::lock_guard lock(*running);
     for (const auto& [range, numbers] : draws) CapturedRange::tie(range, numbers);
     std::shared_ptr<runtime::Failure> failure = runtime::pending_failure();
+    const KernelScope scope;
+    const auto leave = c10::make_scope_exit([] { work_in_shared_scope = nullptr; });
     for (const Node& node : *nodes) {
+      work_in_shared_scope = node.work.get();
       if (sets_flags) node.flags.apply();
       if (auto failed = runtime::attempt(*node.work, failure)) failure = std::move(failed);
     }

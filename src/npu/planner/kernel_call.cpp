@@ -8,6 +8,7 @@
 #include "npu/errors.h"
 #include "npu/handles.h"
 #include "npu/kernels/executor.h"
+#include "npu/launch/shared_scope.h"
 
 namespace anypu::npu {
 namespace {
@@ -224,7 +225,9 @@ KernelResults KernelCall::run_kernel(RandomDraw numbers) const {
 }
 
 void KernelCall::execute(RandomDraw numbers) {
-  const KernelScope scope(/*inference=*/plan_->info.built_in);
+  std::optional<KernelScope> scope;
+  if (work_in_shared_scope != this || !plan_->info.built_in)
+    scope.emplace(/*inference=*/plan_->info.built_in);
   Lending lending;
   if (adopted_) {
     deliver(*adopted_, lending);
