@@ -9,7 +9,9 @@ cmake -S . -B build/tidy -G Ninja -DANYPU_DEVELOP=ON -DANYPU_PCH=OFF \
 python -c '
 import json, re, sys
 for entry in json.load(open("build/tidy/compile_commands.json")):
-    if re.search(sys.argv[1], entry["file"].rpartition("/")[2]):
+    name = entry["file"].rpartition("/")[2]
+    # That one is written from the linked library, which this folder never builds.
+    if name != "entry_points.cpp" and re.search(sys.argv[1], name):
         print(entry["file"], end="\0")' "${1:-.}" |
   sort -zu | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build/tidy --quiet --config-file=.clang-tidy \
     --extra-arg=-Wno-ignored-optimization-argument
