@@ -14,15 +14,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from conformance import test_random_programs
+
 DTYPES = [torch.int64, torch.float32, torch.bfloat16, torch.int32]
-VIEWS = [
-    lambda x: x.T,
-    lambda x: x[::2],
-    lambda x: x[:, x.size(1) // 2 :],
-    lambda x: x.reshape(1, -1),
-    lambda x: x.diagonal()[None],
-    lambda x: x[-1:],
-]
+VIEWS = [*test_random_programs.VIEWS, lambda x: x[-1:]]
 
 
 def number_from(y):
