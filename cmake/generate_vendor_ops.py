@@ -1,14 +1,13 @@
-"""Turns data/vendor_ops.tsv into FAMILY/schemas.h, and data/dtypes.tsv into framework/dtypes.inc.
+"""Turns each table FAMILY.tsv into FAMILY/schemas.h, and data/dtypes.tsv into framework/dtypes.inc.
 
 Each row of the first becomes a struct with one member for each argument: `npu_rms_norm` gives `NpuRmsNorm`.
-Usage: generate_vendor_ops.py OPERATORS DTYPES FOLDER
+Usage: generate_vendor_ops.py DTYPES FOLDER TABLE...
 """
 
 import csv
 import json
 import re
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 Row = dict[str, str]
@@ -96,12 +95,9 @@ def write_if_changed(path: Path, text: str) -> None:
         path.write_text(text)
 
 
-def main(operators: str, dtypes: str, folder: str) -> None:
-    families = defaultdict(list)
-    for row in read_table(operators):
-        families[row["family"]].append(row)
-    for family, rows in families.items():
-        write_if_changed(Path(folder, family, "schemas.h"), header_for(rows))
+def main(dtypes: str, folder: str, *tables: str) -> None:
+    for table in tables:
+        write_if_changed(Path(folder, Path(table).stem, "schemas.h"), header_for(read_table(table)))
     write_if_changed(Path(folder, "framework", "dtypes.inc"), dtype_rows(read_table(dtypes)))
 
 

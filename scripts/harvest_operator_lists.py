@@ -68,7 +68,8 @@ def names_that_keep(op_plugin: Path) -> set[str]:
 def format_rows(op_plugin: Path) -> Iterator[tuple[str, str]]:
     listed = yaml.safe_load((op_plugin / "op_plugin/config/op_plugin_functions.yaml").read_text())
     keeping = names_that_keep(op_plugin)
-    ours = set(re.findall(r"\t([\w.]+)\(", (ROOT / "data" / "vendor_ops.tsv").read_text()))
+    tables = "".join(table.read_text() for table in (ROOT / "data" / "vendor_ops").glob("*.tsv"))
+    ours = set(re.findall(r"\t([\w.]+)\(", tables))
 
     def has(entry: dict[str, object], key: str) -> bool:
         return re.search("all_version|newest", str(entry.get(key))) is not None

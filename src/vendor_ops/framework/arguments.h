@@ -4,7 +4,7 @@
 
 #include "vendor_ops/framework/call.h"
 
-// What the structs that the build generates from data/vendor_ops.tsv are made of.
+// What the structs that the build generates from data/vendor_ops are made of.
 namespace anypu::vendor_ops {
 
 // One row of the table.

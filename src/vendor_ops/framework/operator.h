@@ -50,7 +50,7 @@ struct Definition {
 };
 
 // One of the vendor's operators. Like theirs, it is a single launch whose temporaries are not device memory.
-// `Arguments` is the struct that its row of data/vendor_ops.tsv gives.
+// `Arguments` is the struct that its row of data/vendor_ops gives.
 template <typename Arguments>
 struct Operator {
   // At the call, and for the Meta kernel, so sizes may be symbolic.

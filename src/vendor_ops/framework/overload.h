@@ -16,7 +16,7 @@ struct Limits;
 
 inline constexpr int kNoArgument = -1;
 
-// What an operator does with an argument. data/vendor_ops.tsv explains them.
+// What an operator does with an argument. data/vendor_ops explains them.
 enum class Role { kRead, kWrite, kUpdate, kPart, kLookup, kIndex, kHost, kGroup };
 
 inline bool is_written(Role role) {

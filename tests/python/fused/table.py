@@ -1,4 +1,4 @@
-"""data/vendor_ops.tsv and vendor_limits.tsv, and the tables of the docs that follow from them.
+"""The tables of operators and of their limits, and the tables of the docs that follow from them.
 
 `anypu run python tests/python/fused/table.py` writes those tables.
 """
@@ -15,9 +15,14 @@ PAGE = ROOT / "docs" / "fused-operators.md"
 LIMITS_PAGE = ROOT / "docs" / "fused-limits.md"
 
 
-def read(name):
-    lines = [line for line in (ROOT / "data" / name).read_text().splitlines() if not line.startswith("#")]
-    return list(csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))
+def read(pattern):
+    """The rows of the tables in `data`, each with the stem of its file's name as its family."""
+    rows = []
+    for path in sorted((ROOT / "data").glob(pattern)):
+        lines = [line for line in path.read_text().splitlines() if not line.startswith("#")]
+        table = csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE)
+        rows += [row | {"family": path.stem} for row in table]
+    return rows
 
 
 def qualified(schema):
@@ -25,7 +30,8 @@ def qualified(schema):
 
 
 # By the names of their overloads.
-ROWS = {qualified(row["schema"]).partition("(")[0]: row for row in read("vendor_ops.tsv")}
+ROWS = {qualified(row["schema"]).partition("(")[0]: row for row in read("vendor_ops/*.tsv")}
+LIMITS = read("chips/ascend/vendor_limits*.tsv")
 
 
 def quoted(names):
@@ -58,7 +64,7 @@ def page_with_the_table():
 def page_with_the_limits():
     levels = {rule: level for rule, level, _ in C.npu.finding_rules()}
     table = "| Operators | Limit | Level | Series |\n|---|---|---|---|\n"
-    for row in read("chips/ascend/vendor_limits.tsv"):
+    for row in LIMITS:
         names = quoted(name.removesuffix(".default") for name in row["operator"].split())
         series = ", ".join((row["series"] or "All").split())
         table += f"| {names} | {row['limit']} | `{levels[row['rule']]}` | {series} |\n"

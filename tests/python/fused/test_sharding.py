@@ -9,23 +9,12 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fused import families
 from fused.samples import SAMPLES
 from support import since
 
 RULED = [sample for sample in SAMPLES if sample.overload.can_be_split]
-# How many ways there are to split each of an operator's samples.
-SPLITS = {
-    **dict.fromkeys(["fast_gelu", "npu_fast_gelu", "npu_fast_gelu_backward", "npu_apply_adam.out"], (2,)),
-    **dict.fromkeys(["npu_rms_norm", "npu_rms_norm_backward", "npu_add_rms_norm"], (2,)),
-    **dict.fromkeys(["npu_swiglu", "npu_swiglu_backward", "npu_geglu", "npu_geglu_grad"], (4,)),
-    **dict.fromkeys(["npu_cross_entropy_loss", "npu_cross_entropy_loss_backward"], (1, 0, 1)),
-    **dict.fromkeys(["npu_moe_token_permute", "npu_moe_token_permute_grad_v2"], (1,)),
-    **dict.fromkeys(["npu_moe_token_unpermute", "npu_moe_token_unpermute_grad_v2"], (1, 1)),
-    **dict.fromkeys(["npu_fusion_attention", "npu_fusion_attention_grad"], (1,)),
-    **dict.fromkeys(["npu_apply_adam_w.out", "npu_rotary_mul", "npu_grouped_matmul"], (2, 2)),
-    "npu_rotary_mul_backward": (2,),
-    "npu_grouped_matmul.List": (0, 2),
-}
+SPLITS = families.merged("SPLITS")
 
 
 def splits_of(sample):

@@ -1,0 +1,151 @@
+import torch
+
+from fused.calls import (
+    bf16,
+    f16,
+    f32,
+    i32,
+    lazily,
+    numbers,
+    ones,
+    ops,
+    vary,
+    with_value,
+)
+
+OPTIONS = {
+    "anypu::dropout_attention": {"dropout": 0.3, "causal": True, "scale": 0.5},
+    "anypu::dropout_attention_backward": {"dropout": 0.3, "causal": False, "scale": 0.5},
+}
+SIZES = {
+    "npu::npu_scatter_pa_kv_cache": {
+        "heads": 2,
+        "width": 8,
+        "value_width": 12,
+        "pieces": 2,
+        "value_pieces": 3,
+    }
+    | {"piece": 8},
+    "anypu::dropout_attention": {"key_heads": 2},
+    "anypu::dropout_attention_backward": {"key_heads": 2},
+}
+SPLITS = {
+    **dict.fromkeys(["npu_fusion_attention", "npu_fusion_attention_grad"], (1,)),
+}
+
+
+def written_by_hand():
+    r = torch.randn
+    heads = {"query": r(2, 6, 4, 8), "key": r(2, 6, 2, 8), "value": r(2, 6, 2, 8)}
+    causal = {"atten_mask": torch.ones(6, 6, dtype=torch.bool).triu(1), "scale": 0.5}
+    yield "npu_fusion_attention", heads | {"head_num": 4, "input_layout": "BSND"} | causal
+    given = {name: r(6, 2, 8) for name in ("query", "key", "value", "dy", "attention_in")}
+    given |= {name: torch.rand(2, 4, 6, 8) + 3 for name in ("softmax_max", "softmax_sum")}
+    given |= {"head_num": 4, "input_layout": "SBH", "pse": r(1, 4, 6, 6), "sink": r(4)}
+    yield "npu_fusion_attention_grad", given
+
+    paged = {"query": r(4, 4, 8), "key": r(4, 8, 16), "value": r(4, 8, 16), "input_layout": "TND"}
+    paged |= {"block_table": torch.tensor([[2, 0], [1, -1]]).int(), "block_size": 8}
+    paged |= {"actual_seq_lengths": [3, 4], "actual_seq_lengths_kv": [11, 5]}
+    paged |= {"num_heads": 4, "num_key_value_heads": 2, "softmax_lse_flag": True}
+    yield "npu_fused_infer_attention_score", paged
+    yield "npu_fused_infer_attention_score.out", paged | {"out": [r(4, 4, 8), r(4, 4, 1)]}
+
+
+def attend(width=16, value_width=None, mask=None, **options):
+    key = ones(2, 2, 4, width)
+    mask = mask and ones(*mask, dtype=torch.bool)
+    return ops.npu_fusion_attention(
+        key, key, ones(2, 2, 4, value_width or width), 2, "BNSD", atten_mask=mask, **options
+    )
+
+
+def attend_packed(queries=(2, 5), keys=(2, 5), mask=(3, 3), **options):
+    query, key, mask = ones(queries[-1], 1, 16), ones(keys[-1], 1, 16), mask and ones(*mask, dtype=torch.bool)
+    lengths = {"actual_seq_qlen": list(queries), "actual_seq_kvlen": list(keys)}
+    return ops.npu_fusion_attention(query, key, key, 1, "TND", atten_mask=mask, **lengths, **options)
+
+
+def attend_backward(statistics=f32):
+    x, most = ones(1, 1, 4, 16), ones(1, 1, 4, 8, dtype=statistics)
+    return ops.npu_fusion_attention_grad(
+        x, x, x, x, 1, "BNSD", softmax_max=most, softmax_sum=most, attention_in=x
+    )
+
+
+def learn_through_attention(bias):
+    x = ones(1, 1, 4, 16).requires_grad_()
+    y = ops.npu_fusion_attention(x, x, x, 1, "BNSD", ones(1, 1, 4, 4).requires_grad_(bias))[0]
+    y.backward(y.detach())
+
+
+def infer(width=64, heads=2, queries=2, dtype=f16, rope=None, block=None, layout="BNSD"):
+    query, key = ones(1, heads, queries, width, dtype=dtype), ones(1, 1, block or 4, width, dtype=dtype)
+    options = {"num_heads": heads, "num_key_value_heads": 1, "input_layout": layout}
+    if rope:
+        options |= {"query_rope": ones(1, heads, queries, rope), "key_rope": ones(1, 1, 4, rope)}
+    if block:
+        options |= {"block_table": numbers([[0]], i32), "block_size": block, "actual_seq_lengths_kv": [4]}
+    return ops.npu_fused_infer_attention_score(query, key, key, **options)
+
+
+def infer_packed(width, mode=3):
+    x, mask = ones(4, 1, width), ones(2048, 2048, dtype=torch.bool)
+    lengths = {"actual_seq_lengths": [4], "actual_seq_lengths_kv": [4]}
+    return ops.npu_fused_infer_attention_score(
+        x, x, x, atten_mask=mask, input_layout="TND", sparse_mode=mode, **lengths
+    )
+
+
+def infer_masked(slots):
+    cache, table = ones(slots // 128, 1, 128, 64), numbers([list(range(slots // 128))], i32)
+    options = {
+        "block_table": table,
+        "block_size": 128,
+        "actual_seq_lengths_kv": [slots],
+        "input_layout": "BNSD",
+    }
+    mask = ones(1, 1, 1, slots, dtype=torch.bool).triu(4)
+    return ops.npu_fused_infer_attention_score(ones(1, 1, 1, 64), cache, cache, atten_mask=mask, **options)
+
+
+def scatter(dtype=f16, tokens=2):
+    new, caches = ones(tokens, 1, 16, dtype=dtype), ones(2, 1, 2, 1, 16, dtype=dtype)
+    return ops.npu_scatter_pa_kv_cache(
+        new, new, *caches, numbers([0] + [-1] * (tokens - 1)), cache_mode="Norm"
+    )
+
+
+CASES = {
+    "npu_fusion_attention width": vary(attend, "width", 769, 768),
+    "npu_fusion_attention value-width": vary(attend, "value_width", 17, 8),
+    "npu_fusion_attention mask": vary(attend, "mask", (1, 2, 4, 4), (2, 1, 4, 4)),
+    "npu_fusion_attention prefix-mask": vary(
+        attend, "mask", (4, 4), (2, 1, 4, 4), sparse_mode=5, prefix=[1, 1]
+    ),
+    "npu_fusion_attention packed-mask": vary(attend_packed, "mask", (4, 4), (3, 3)),
+    "npu_fusion_attention blind-queries": vary(
+        attend_packed, "keys", (3, 5), (2, 6), mask=(2048, 2048), sparse_mode=3
+    ),
+    "npu_fusion_attention band": vary(attend, "pre_tockens", -1, 0, mask=(4, 4), next_tockens=0),
+    "npu_fusion_attention pse": lazily(attend, "pse", lambda: ones(2, 1, 4, 4), lambda: ones(1, 2, 4, 4)),
+    "npu_fusion_attention sink": lazily(attend, "sink", lambda: ones(2), lambda: ones(2, dtype=f32)),
+    "npu_fusion_attention counts": with_value(
+        lambda count: attend_packed(*[[0] * (count - 1) + [1]] * 2, mask=None), 2049, 2048
+    ),
+    "npu_fusion_attention_grad dtypes": vary(attend_backward, "statistics", f16, f32),
+    "npu_fusion_attention.backward pse": vary(learn_through_attention, "bias", True, False),
+    "npu_fused_infer_attention_score float32": vary(infer, "dtype", f32, bf16),
+    "npu_fused_infer_attention_score width": vary(infer, "width", 576, 512),
+    "npu_fused_infer_attention_score packed-width": vary(infer_packed, "mode", 2, 3, width=256),
+    "npu_fused_infer_attention_score rope": vary(infer, "rope", 32, 64, width=128),
+    "npu_fused_infer_attention_score latent-heads": vary(infer, "heads", 20, 16, width=512, rope=64),
+    "npu_fused_infer_attention_score large-blocks": vary(infer, "block", 1152, 512),
+    "npu_fused_infer_attention_score blocks": vary(infer, "queries", 2, 1, block=16),
+    "npu_fused_infer_attention_score heads": vary(infer, "heads", 65, 64),
+    "npu_fused_infer_attention_score long-mask": vary(infer_masked, "slots", 640, 512),
+    "npu_fused_infer_attention_score one-query": vary(infer, "queries", 1, 2, layout="BNSD_BSND"),
+    "npu_scatter_pa_kv_cache dtype": vary(scatter, "dtype", f32, torch.int8),
+    "npu_scatter_pa_kv_cache tokens": vary(scatter, "tokens", 3, 2),
+}
+MISSING = [(attend, {"310P"})]

@@ -1,0 +1,94 @@
+from fused.calls import GROUP, bf16, f16, f32, i32, i64, numbers, ones, ops, pair, vary, with_value
+
+OPTIONS = {
+    "npu::dropout_with_byte_mask": {"p": 0.5, "train": False},
+}
+SPLITS = {
+    **dict.fromkeys(["fast_gelu", "npu_fast_gelu", "npu_fast_gelu_backward"], (2,)),
+    **dict.fromkeys(["npu_rms_norm", "npu_rms_norm_backward", "npu_add_rms_norm"], (2,)),
+    **dict.fromkeys(["npu_swiglu", "npu_swiglu_backward", "npu_geglu", "npu_geglu_grad"], (4,)),
+    **dict.fromkeys(["npu_cross_entropy_loss", "npu_cross_entropy_loss_backward"], (1, 0, 1)),
+    "npu_rotary_mul": (2, 2),
+    "npu_rotary_mul_backward": (2,),
+}
+
+
+def norm(shape=(2, 16), dtype=f16, gamma=None, epsilon=1e-6):
+    return ops.npu_rms_norm(ones(*shape, dtype=dtype), ones(shape[-1], dtype=gamma or dtype), epsilon)
+
+
+def norm_backward(rows=2, dy=f16):
+    return ops.npu_rms_norm_backward(
+        ones(rows, 16, dtype=dy), ones(rows, 16), ones(16), ones(rows, 1, dtype=f32)
+    )
+
+
+def add_norm(gamma=f16, backward=False):
+    x = ones(2, 16).requires_grad_()
+    y = ops.npu_add_rms_norm(x, x, ones(16, dtype=gamma))[0]
+    return y.backward(y.detach()) if backward else y
+
+
+def rotate(shape=(1, 2, 4, 32), cos=(1, 1, 4, 32), sin=None, mode="half"):
+    return ops.npu_rotary_mul(ones(*shape), ones(*cos), ones(*sin or cos), mode)
+
+
+def wide_rotation(crossing, close, mode="half"):
+    return with_value(lambda width: rotate((1, 1, 2, width), (1, 1, 2, width), mode=mode), crossing, close)
+
+
+def entropy(samples=2, target=i64, weight=f32):
+    targets = numbers([0] * samples, target)
+    return ops.npu_cross_entropy_loss(ones(samples, 2), targets, ones(2, dtype=weight))
+
+
+def entropy_backward(grad=f16, **options):
+    return ops.npu_cross_entropy_loss_backward(ones(1, dtype=grad), ones(2, 2), numbers([0, 1]), **options)
+
+
+CASES = {
+    "npu_rms_norm gamma": vary(norm, "gamma", bf16, f32),
+    "npu_rms_norm gamma 310P": vary(norm, "gamma", f32, f16),
+    "npu_rms_norm epsilon": vary(norm, "epsilon", -1e-6, 0.0),
+    "npu_rms_norm width": vary(norm, "shape", (2, 15), (2, 16)),
+    "npu_rms_norm rank": vary(norm, "shape", (1,) * 9, (1,) * 8),
+    "npu_rms_norm bfloat16": vary(norm, "dtype", bf16, f32),
+    "npu_rms_norm_backward dtypes": vary(norm_backward, "dy", f32, f16),
+    "npu_rms_norm_backward empty": vary(norm_backward, "rows", 0, 1),
+    "npu_add_rms_norm gamma": vary(add_norm, "gamma", f32, f16),
+    "npu_add_rms_norm.backward gradient": vary(add_norm, "backward", True, False),
+    "npu_swiglu alignment": with_value(lambda dim: ops.npu_swiglu(ones(2, 32), dim), 1, 0),
+    "npu_swiglu rank": with_value(lambda rank: ops.npu_swiglu(ones(*[1] * rank, 64)), 8, 7),
+    "npu_swiglu_backward dtypes": with_value(
+        lambda dtype: ops.npu_swiglu_backward(ones(2, 32, dtype=dtype), ones(2, 64)), f32, f16
+    ),
+    "npu_geglu_grad form": with_value(
+        lambda form: ops.npu_geglu_grad(ones(4), ones(8), ones(4), -1, form), 0, 1
+    ),
+    "npu_fast_gelu_backward dtypes": with_value(
+        lambda dtype: ops.npu_fast_gelu_backward(ones(4, dtype=dtype), ones(4)), f32, f16
+    ),
+    "npu_rotary_mul rank": vary(rotate, "cos", (4, 32), (1, 1, 4, 32)),
+    "npu_rotary_mul rank 310P": pair(rotate, {"shape": (4, 2, 32), "cos": (4, 1, 32)}, {}),
+    "npu_rotary_mul tables": vary(rotate, "sin", (1, 2, 4, 32), (1, 1, 4, 32)),
+    "npu_rotary_mul mode": vary(rotate, "mode", "interleave", "half"),
+    "npu_rotary_mul width": wide_rotation(898, 896),
+    "npu_rotary_mul width 950": wide_rotation(1026, 1024),
+    "npu_rotary_mul interleaved-width": wide_rotation(898, 896, "interleave"),
+    "npu_rotary_mul few-positions": vary(rotate, "shape", (2, 17, 4, 32), (2, 16, 4, 32)),
+    # The default chip has 40 vector cores.
+    "npu_rotary_mul unaligned": with_value(lambda n: rotate((2, 2, n, 16), (1, 1, n, 16)), 280, 400),
+    "npu_rotary_mul layout": vary(rotate, "cos", (1, 2, 4, 32), (2, 1, 4, 32), shape=(2, 2, 4, 32)),
+    "npu_rotary_mul one-row": vary(rotate, "shape", (2, 2, 4, 32), (2, 2, 1, 32), cos=(1, 1, 1, 32)),
+    "npu_rotary_mul interleaved-layout": vary(
+        rotate, "cos", (2, 4, 1, 32), (1, 4, 1, 32), shape=(2, 4, 2, 32), mode="interleave"
+    ),
+    "npu_cross_entropy_loss target": vary(entropy, "target", i32, i64),
+    "npu_cross_entropy_loss weight": vary(entropy, "weight", f16, f32),
+    "npu_cross_entropy_loss samples": vary(entropy, GROUP, 200001, 200000),
+    "npu_cross_entropy_loss_backward dtypes": vary(entropy_backward, "grad", f32, f16),
+    "npu_cross_entropy_loss_backward options": vary(
+        entropy_backward, "reduction", "mean", "sum", ignore_index=0
+    ),
+}
+MISSING = [(entropy, {"310P"}), (lambda: ops.dropout_with_byte_mask(ones(8), 0.5, True), {"950"})]

@@ -1,0 +1,118 @@
+import torch
+
+from fused.calls import (
+    f16,
+    f32,
+    i32,
+    i64,
+    lazily,
+    numbers,
+    ones,
+    ops,
+    tiled,
+    vary,
+    with_value,
+)
+
+OPTIONS = {
+    "npu::npu_moe_init_routing_v2": {"expert_num": 9},
+}
+SIZES = {
+    "npu::npu_moe_token_permute": {"choices": 2},
+    "npu::npu_moe_token_unpermute": {"rows": 12},
+}
+SPLITS = {
+    **dict.fromkeys(["npu_moe_token_permute", "npu_moe_token_permute_grad_v2"], (1,)),
+    **dict.fromkeys(["npu_moe_token_unpermute", "npu_moe_token_unpermute_grad_v2"], (1, 1)),
+    "npu_grouped_matmul": (2, 2),
+    "npu_grouped_matmul.List": (0, 2),
+}
+
+
+def written_by_hand():
+    r = torch.randn
+    grouping = {"group_list": torch.tensor([1, 4]), "split_item": 2, "group_type": 0}
+    yield "npu_grouped_matmul", {"x": [r(4, 6)], "weight": [r(2, 6, 8)]} | grouping
+    yield "npu_grouped_matmul", {"x": [r(6, 4)], "weight": [r(4, 8)]} | grouping | {"group_type": 2}
+    yield "npu_grouped_matmul.List", {"x": [r(4, 6), r(2, 4)], "weight": [r(6, 8), r(4, 2)]}
+    yield "npu_grouped_matmul.List", {"x": [r(4, 6)], "weight": [r(2, 6, 8)], "group_list": [1, 4]}
+
+
+def by_rows(dtype=f16, groups=2, x=None, weight=None, ends=i64, **options):
+    x = ones(groups, 16, dtype=dtype) if x is None else x
+    weight = ones(groups, 16, 16, dtype=dtype) if weight is None else weight
+    options = {"split_item": 2, "group_type": 0, "group_list": numbers(range(1, groups + 1), ends)} | options
+    return ops.npu_grouped_matmul([x], [weight], **options)
+
+
+def by_tokens(x):
+    return ops.npu_grouped_matmul([x], [ones(4, 8)], group_list=numbers([2, 4]), split_item=2, group_type=2)
+
+
+def separately(count=2, first=None, split_item=0):
+    weights = [ones(2, 4) if first is None else first] + [ones(2, 4)] * (count - 1)
+    return ops.npu_grouped_matmul([ones(2, 2)] * count, weights, split_item=split_item, group_type=-1)
+
+
+def by_list(weights, dtype=f16):
+    return ops.npu_grouped_matmul([ones(2, 4, dtype=dtype)], weights, group_list=[1, 2], split_item=2)
+
+
+def route(dtype=f16, experts=i32, **options):
+    return ops.npu_moe_init_routing_v2(
+        ones(2, 8, dtype=dtype), numbers([[0], [1]], experts), **{"expert_num": 2} | options
+    )
+
+
+def unpermute_backward(choices):
+    rows, order = ones(choices, 2), numbers(range(choices), i32)
+    return ops.npu_moe_token_unpermute_grad_v2(
+        ones(1, 2), order, choices, f16, ones(1, choices), False, None, rows
+    )
+
+
+CASES = {
+    "npu_grouped_matmul.default list": vary(by_rows, "ends", i32, i64),
+    "npu_grouped_matmul.default groups": vary(by_rows, "groups", 1025, 1024),
+    "npu_grouped_matmul tensors": vary(separately, "count", 129, 128),
+    "npu_grouped_matmul bias": with_value(lambda dtype: by_rows(bias=[ones(2, 16, dtype=dtype)]), f32, f16),
+    "npu_grouped_matmul output": vary(by_rows, "output_dtype", f32, f16),
+    "npu_grouped_matmul.default contraction": lazily(
+        by_tokens, "x", lambda: ones(8, 4), lambda: ones(4, 8).t()
+    ),
+    "npu_grouped_matmul transposed": lazily(
+        by_rows, "x", lambda: ones(16, 2).t(), lambda: ones(2, 32)[:, ::2]
+    ),
+    "npu_grouped_matmul mixed-weights": (lambda: separately(first=ones(4, 2).t()), by_rows),
+    "npu_grouped_matmul inner": lazily(
+        by_rows, "weight", lambda: ones(2, 16, 65536), lambda: ones(2, 65536, 16).mT
+    ),
+    "npu_grouped_matmul.default ungrouped": (lambda: separately(split_item=2), by_rows),
+    "npu_grouped_matmul.default many-results": vary(by_rows, "split_item", 0, 3),
+    "npu_grouped_matmul.default pairs": (
+        lambda: by_rows(group_list=numbers([[0, 1], [1, 1]]), group_list_type=2),
+        lambda: by_rows(group_list=numbers([1, 1]), group_list_type=1),
+    ),
+    "npu_grouped_matmul tiles": lazily(by_rows, "weight", lambda: tiled(2, 16, 24), lambda: tiled(2, 16, 32)),
+    "npu_grouped_matmul.List float32": with_value(
+        lambda dtype: by_list([ones(4, 4, dtype=dtype)] * 2, dtype), f32, f16
+    ),
+    "npu_grouped_matmul.List stacked": with_value(
+        lambda part: by_list(part(ones(2, 4, 4))), lambda x: [x], list
+    ),
+    "npu_grouped_matmul inference-card": vary(by_rows, "dtype", f32, f16),
+    "npu_moe_init_routing_v2 experts": vary(route, "experts", i64, i32),
+    "npu_moe_init_routing_v2 scale": lazily(route, "scale", lambda: ones(2), lambda: ones(2, dtype=f32)),
+    "npu_moe_init_routing_v2 tokens": vary(route, "dtype", torch.int8, f32),
+    "npu_moe_init_routing_v2 no-experts": vary(route, "expert_num", -1, 2),
+    "npu_moe_init_routing_v2 many-experts": vary(route, "expert_num", 5121, 5120, expert_tokens_num_type=2),
+    "npu_moe_init_routing_v2 padding": vary(route, "expert_capacity", 3, 2, drop_pad_mode=1),
+    "npu_moe_init_routing_v2 counts": (route, lambda: ops.npu_rms_norm(ones(2, 16), ones(16))),
+    "npu_moe_token_permute choices": with_value(
+        lambda choices: ops.npu_moe_token_permute(ones(1, 2), numbers([[0] * choices])), 513, 512
+    ),
+    "npu_moe_token_unpermute indices": with_value(
+        lambda dtype: ops.npu_moe_token_unpermute(ones(2, 2), numbers([1, 0], dtype)), i64, i32
+    ),
+    "npu_moe_token_unpermute_grad_v2 choices": vary(unpermute_backward, "choices", 513, 512),
+}
