@@ -33,7 +33,10 @@ void bind_hccl_backend(py::module_& module) {
   BackendClass<HcclBackend> backend(module, "ProcessGroupHCCL");
   py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(backend, "Options")
       .def(py::init<>())
-      .def_readwrite("op_timeout", &Options::op_timeout)
+      .def_property(
+          "op_timeout",
+          [](const Options& self) { return self.op_timeout.value_or(Options::kUnsetOpTimeout); },
+          [](Options& self, std::chrono::milliseconds timeout) { self.op_timeout = timeout; })
       .def_readwrite("is_high_priority_stream", &Options::is_high_priority_stream)
       .def_readwrite("global_ranks_in_group", &Options::global_ranks_in_group)
       .def_readwrite("group_id", &Options::group_id)

@@ -2,6 +2,7 @@
 
 #include "bindings/submodule.h"
 #include "npu/device/allocator.h"
+#include "npu/device/sleep.h"
 #include "npu/device/start_checks.h"
 #include "npu/handles.h"
 #include "torch_compat/python_traceback.h"
@@ -112,7 +113,23 @@ const Submodule kNpuSnapshot("npu", [](py::module_& module) {
     allocator.set_pool_habits(pool, /*lends=*/false, /*never_splits=*/false);
     allocator.release_pool(pool);
     allocator.empty_pool(pool);
+    npu::tell_owners_of_returned_segments();
   });
+  module.def("give_pool_to", [](int device, runtime::PoolId pool, py::object owner) {
+    // Its segments may outlive the pool and even the interpreter, so it is never released.
+    const py::handle kept = owner.release();
+    npu::give_pool_to(device, pool,
+                      {[kept](int index, size_t bytes, uintptr_t address) {
+                         const py::gil_scoped_acquire gil;
+                         kept.attr("on_made")(index, bytes, address);
+                       },
+                       [kept](uintptr_t address) {
+                         const py::gil_scoped_acquire gil;
+                         kept.attr("on_returned")(address);
+                       }});
+  });
+  module.def("set_asleep", torch::wrap_pybind_function(npu::set_asleep));
+  module.def("copy_raw_bytes", npu::copy_raw_bytes);
   module.def("pool_users", [](int device, runtime::PoolId pool) {
     return npu::runtime_device(device).allocator().pool_users(pool);
   });

@@ -9,7 +9,6 @@
 #include "npu/device/storage_parts.h"
 #include "npu/findings/calls.h"
 #include "npu/findings/findings.h"
-#include "npu/graph/graph.h"
 #include "npu/kernels/executor.h"
 #include "npu/profiler/profiler.h"
 #include "npu/rules/compile_mode.h"
@@ -44,25 +43,6 @@ void call_compiled(const npu::CompiledKernel& kernel, const py::args& given) {
 }
 
 const Submodule kNpuTools("npu", [](py::module_& module) {
-  py::class_<npu::Graph>(module, "Graph")
-      .def(py::init())
-      .def("begin", [](npu::Graph& graph, runtime::PoolId pool,
-                       int mode) { graph.begin(pool, static_cast<npu::CaptureMode>(mode)); })
-      .def("end", &npu::Graph::end)
-      .def("replay", &npu::Graph::replay)
-      .def("reset", &npu::Graph::reset)
-      .def("pool", &npu::Graph::pool)
-      .def("dump", &npu::Graph::dump)
-      .def("launches", [](const npu::Graph& graph) { return graph.captured("launches").names(); })
-      .def("rebind",
-           [](const npu::Graph& graph, size_t index, const std::string& argument, const py::handle& value) {
-             graph.captured("rebind").rebind(index, argument, to_ivalue(value));
-           });
-  module.def("is_capturing", [] {
-    return runtime::Runtime::started() &&
-           runtime::current_stream(runtime::current_device()).capture() != nullptr;
-  });
-
   py::class_<npu::CompiledKernel>(module, "CompiledKernel")
       .def_static("for_host", &npu::CompiledKernel::for_host)
       .def_static("for_gpu", &npu::CompiledKernel::for_gpu)

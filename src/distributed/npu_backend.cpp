@@ -145,7 +145,7 @@ HcclBackend::HcclBackend(GroupSpec spec, const Options& options)
     : NpuBackend(std::move(spec), npu_rules("hccl", &chip::Chip::hccl),
                  c10::make_intrusive<Options>(options)) {
   static_cast<Options&>(*getBackendOptions()).is_high_priority_stream = false;
-  if (options.op_timeout.count() > 0) setTimeout(options.op_timeout);
+  if (options.op_timeout && options.op_timeout->count() > 0) setTimeout(*options.op_timeout);
 }
 
 std::string HcclBackend::communicator_name() {

@@ -57,8 +57,9 @@ class HcclBackend final : public NpuBackend {
   struct Options : torch_compat::OptionsWithRanks {
     Options() : torch_compat::OptionsWithRanks("hccl") {}
 
-    // Replaces the group's timeout, unless it is zero.
-    std::chrono::milliseconds op_timeout{0};
+    // It reads as a card's does. Once it is set it replaces the group's timeout, unless it is zero.
+    static constexpr std::chrono::seconds kUnsetOpTimeout{10};
+    std::optional<std::chrono::milliseconds> op_timeout;
     bool is_high_priority_stream = false;
     std::string group_id;
     // Hints for a card, except for "group_name".

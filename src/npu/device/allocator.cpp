@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "npu/device/registration.h"
+#include "npu/device/sleep.h"
 #include "npu/faults/faults.h"
 #include "npu/findings/source_line.h"
 #include "npu/handles.h"
@@ -70,6 +71,7 @@ class NpuAllocator final : public torch_compat::DeviceAllocator {
   void emptyCache(torch_compat::MempoolId_t /*pool*/) override {
     if (!initialized()) return;
     for (int index = 0; index < runtime::Runtime::device_count(); ++index) of(index).empty_cache();
+    tell_owners_of_returned_segments();
   }
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
     if (runtime::Block* block = block_of(data)) block->owner->record_stream(block, runtime_stream(stream));
@@ -109,6 +111,7 @@ class NpuAllocator final : public torch_compat::DeviceAllocator {
 
 void register_allocator() {
   block_deleter = free_block;
+  observe_sleep();
   c10::SetAllocator(kNpu, &device_allocator());
 }
 
@@ -130,6 +133,7 @@ c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes, bool blank
       sanitizer->allocated({block->address, bytes}, {&stream, block->small}, current_source_line().text,
                            blank);
     }
+    if (block->pool->can_sleep) tell_owner_of(*block);
     return data;
   } catch (const OutOfMemory& error) {
     C10_THROW_ERROR(OutOfMemoryError, error.what());

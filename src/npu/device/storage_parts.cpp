@@ -23,6 +23,19 @@ int* format_tag(const c10::DataPtr& data) {
   return block == nullptr ? nullptr : &block->format;
 }
 
+at::Tensor weak_alias_of(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_privateuseone(), "Expected an npu tensor, but got one on ", tensor.device(),
+              pta_error(ErrorCode::kParam));
+  const c10::Storage& original = tensor.storage();
+  const c10::Storage storage(c10::Storage::use_byte_size_t(), original.nbytes(), {nullptr, tensor.device()});
+  point_at(storage, original.mutable_data(), {std::make_shared<c10::DataPtr>(), format_or_default(original)});
+  at::Tensor alias = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage),
+                                                              c10::DispatchKey::PrivateUse1, tensor.dtype());
+  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                     tensor.storage_offset());
+  return alias;
+}
+
 void move_storage_into(const c10::Storage& storage, const c10::Storage& whole, int64_t offset) {
   TORCH_CHECK(storage.device().is_privateuseone() && storage.device() == whole.device(),
               "Expected two tensors on one npu device, but got ", storage.device(), " and ", whole.device(),

@@ -36,14 +36,16 @@ class Recording::Replay final : public Work {
     const KernelScope scope;
     const auto leave = c10::make_scope_exit([] { work_in_shared_scope = nullptr; });
     for (const Node& node : *nodes) {
-      work_in_shared_scope = node.work.get();
+      const std::shared_ptr<Work> replaceable = node.slot ? current(*node.slot) : nullptr;
+      Work& work = node.slot ? *replaceable : *node.work;
+      work_in_shared_scope = &work;
       if (sets_flags) node.flags.apply();
-      if (auto failed = runtime::attempt(*node.work, failure)) failure = std::move(failed);
+      if (auto failed = runtime::attempt(work, failure)) failure = std::move(failed);
     }
     if (failure) throw runtime::InnerFailure(std::move(failure));
   }
   void cancel(const std::string& why) override {
-    for (const Node& node : *nodes) node.work->cancel(why);
+    for (const Node& node : *nodes) (node.slot ? current(*node.slot) : node.work)->cancel(why);
   }
   std::unique_ptr<Work> move_to_heap() override { return std::make_unique<Replay>(std::move(*this)); }
 
@@ -51,6 +53,12 @@ class Recording::Replay final : public Work {
   std::shared_ptr<std::mutex> running;
   std::vector<std::pair<uint64_t, RandomDraw>> draws;
   bool sets_flags = false;
+
+ private:
+  static std::shared_ptr<Work> current(Slot& slot) {
+    const std::lock_guard lock(slot.mutex);
+    return slot.current;
+  }
 };
 
 Recording::KeptAccess::KeptAccess(const Access& access)
@@ -65,10 +73,13 @@ Access Recording::KeptAccess::view() const {
 
 Recording::Recording(runtime::PoolId pool) : Capture(pool, capture_order_if_sanitizing()) {}
 
-void Recording::add(const Launch& launch, std::unique_ptr<Work> work) {
+void Recording::add(const runtime::Stream& stream, const Launch& launch, std::unique_ptr<Work> work) {
   work->touches();
   const std::lock_guard lock(recording_mutex_);
   may_block_ |= work->may_block;
+  has_waits_ |= launch.kind == LaunchKind::kWait;
+  if (const auto group = open_groups_.find(&stream); group != open_groups_.end())
+    group->second.push_back(nodes_->size());
   nodes_->push_back({std::move(work), GlobalFlags::current()});
   accesses_.emplace_back(launch.accesses.begin(), launch.accesses.end());
   add_once(distinct_flags_, nodes_->back().flags);
@@ -97,10 +108,10 @@ void Recording::check_memory_is_mapped() {
     returned += runtime_device(index).allocator().segments_returned();
   if (returned == segments_returned_) return;
   for (const Node& node : *nodes_) {
-    for (const runtime::Touch& touch : node.work->touches()) {
+    for (const runtime::Touch& touch : node.latest().touches()) {
       const runtime::CachingAllocator& allocator = runtime_device(touch.allocation.device).allocator();
       TORCH_CHECK(allocator.owns(touch.begin, touch.end - touch.begin), "This graph cannot be replayed: its ",
-                  node.work->name,
+                  node.latest().name,
                   " uses a tensor that has been freed, and the cache has been emptied since. Keep "
                   "a graph's inputs alive for as long as the graph.",
                   pta_error(ErrorCode::kPointer));
@@ -121,7 +132,9 @@ void Recording::replay(const runtime::Stream& stream) {
 
   // See Note [Global flags].
   const GlobalFlags flags = GlobalFlags::current();
-  const bool sets_flags = std::ranges::count(distinct_flags_, flags) < std::ssize(distinct_flags_);
+  // The host may have to end one of the graph's waits, and so cannot wait for the graph.
+  const bool sets_flags =
+      !has_waits_ && std::ranges::count(distinct_flags_, flags) < std::ssize(distinct_flags_);
   work.sets_flags = sets_flags;
   if (sets_flags) runtime::Runtime::drain();
   const auto restore_flags = c10::make_scope_exit([&] {
@@ -143,13 +156,14 @@ void Recording::replay(const runtime::Stream& stream) {
 std::vector<const char*> Recording::names() const {
   std::vector<const char*> names;
   names.reserve(nodes_->size());
-  for (const Node& node : *nodes_) names.push_back(node.work->name);
+  for (const Node& node : *nodes_) names.push_back(node.latest().name);
   return names;
 }
 
 void Recording::rebind(size_t index, const std::string& argument, const c10::IValue& value) {
   TORCH_CHECK_INDEX(index < nodes_->size(), "The graph has ", nodes_->size(), " launches, and none at ",
                     index);
+  TORCH_CHECK(!(*nodes_)[index].slot, "A launch of a task group changes only through an update of the group");
   const Work& old = *(*nodes_)[index].work;
   std::vector<KeptAccess> kept = accesses_[index];
   const auto is_named = [&](const KeptAccess& one) {
@@ -188,6 +202,44 @@ void Recording::rebind(size_t index, const std::string& argument, const c10::IVa
   (*nodes_)[index].work = std::move(work);
   accesses_[index] = std::move(kept);
   segments_returned_ = -1;
+}
+
+bool Recording::open_group(const runtime::Stream& stream) {
+  const std::lock_guard lock(recording_mutex_);
+  return open_groups_.try_emplace(&stream).second;
+}
+
+std::optional<std::vector<size_t>> Recording::close_group(const runtime::Stream& stream) {
+  const std::lock_guard lock(recording_mutex_);
+  auto group = open_groups_.extract(&stream);
+  if (group.empty()) return std::nullopt;
+  for (const size_t place : group.mapped()) {
+    Node& node = (*nodes_)[place];
+    node.slot = std::make_shared<Slot>();
+    node.slot->current = node.slot->latest = std::move(node.work);
+  }
+  return std::move(group.mapped());
+}
+
+void Recording::replace(const std::vector<size_t>& places, Recording& other, const runtime::Stream& stream) {
+  TORCH_CHECK(other.ranges_.empty(), "An update of a task group cannot draw random numbers",
+              pta_error(ErrorCode::kNotSupported));
+  std::vector<std::pair<std::shared_ptr<Slot>, std::shared_ptr<Work>>> changes;
+  for (size_t index = 0; index < places.size(); ++index) {
+    const std::shared_ptr<Slot>& slot = (*nodes_)[places[index]].slot;
+    slot->latest = (*other.nodes_)[index].work;
+    accesses_[places[index]] = std::move(other.accesses_[index]);
+    changes.emplace_back(slot, slot->latest);
+  }
+  FunctionWork change([changes = std::move(changes)] {
+    for (const auto& [slot, work] : changes) {
+      // The old work may need an interpreter's lock to be destroyed, so it outlives this one.
+      std::shared_ptr<Work> old = work;
+      const std::lock_guard lock(slot->mutex);
+      slot->current.swap(old);
+    }
+  });
+  launch(stream, {.name = "graph task update", .kind = LaunchKind::kSignal, .work = std::move(change)});
 }
 
 }  // namespace anypu::npu

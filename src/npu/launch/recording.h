@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,7 +21,7 @@ class Recording final : public runtime::Capture {
   // Null unless the stream is being captured.
   static Recording* of(const runtime::Stream& stream) { return static_cast<Recording*>(stream.capture()); }
 
-  void add(const Launch& launch, std::unique_ptr<Work> work);
+  void add(const runtime::Stream& stream, const Launch& launch, std::unique_ptr<Work> work);
   // See Note [Captured draws].
   RandomDraw draw_from(const at::Generator& generator);
   // Ends the capture.
@@ -34,11 +36,29 @@ class Recording final : public runtime::Capture {
   // old one was, and the caller keeps it alive.
   void rebind(size_t index, const std::string& argument, const c10::IValue& value);
 
+  // The stream's launches between the two can be replaced. The first is false if the stream has an open
+  // group, and the second is empty if it has none.
+  bool open_group(const runtime::Stream& stream);
+  std::optional<std::vector<size_t>> close_group(const runtime::Stream& stream);
+  // Once the stream gets there, replays run the other's launches in these places.
+  void replace(const std::vector<size_t>& places, Recording& other, const runtime::Stream& stream);
+
  private:
   class Replay;
+  // A launch that can be replaced while replays are queued.
+  struct Slot {
+    std::mutex mutex;
+    std::shared_ptr<Work> current;
+    // As the program has asked so far. Only its threads use this.
+    std::shared_ptr<Work> latest;
+  };
   struct Node {
+    // Null if there is a slot.
     std::shared_ptr<Work> work;
     GlobalFlags flags;
+    std::shared_ptr<Slot> slot;
+
+    Work& latest() const { return slot ? *slot->latest : *work; }
   };
   // An access that owns what it points at.
   struct KeptAccess {
@@ -63,7 +83,9 @@ class Recording final : public runtime::Capture {
   std::vector<CapturedRange> ranges_;
   std::vector<std::shared_ptr<ReplayHook>> hooks_;
   std::vector<GlobalFlags> distinct_flags_;
+  std::map<const runtime::Stream*, std::vector<size_t>> open_groups_;
   bool may_block_ = false;
+  bool has_waits_ = false;
   int64_t segments_returned_ = -1;
 };
 

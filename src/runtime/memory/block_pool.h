@@ -106,6 +106,8 @@ class BlockPool {
 
   // Whether its blocks are handed out whole.
   bool never_splits = false;
+  // Whether its segments can lose their memory and keep their addresses.
+  bool can_sleep = false;
 
  private:
   Block* new_block();

@@ -202,7 +202,7 @@ uint64_t CachingAllocator::allowed_bytes() const {
 
 uint64_t CachingAllocator::unreserved_bytes() const {
   const std::lock_guard lock(mutex_);
-  return config_.capacity - stats_.reserved_bytes[0].current;
+  return config_.capacity - backed_bytes();
 }
 
 MemoryStats CachingAllocator::stats() const {
@@ -233,11 +233,11 @@ std::string CachingAllocator::describe_exhaustion(size_t bytes) const {
                      std::to_string(config_.device) + "; " + format_size(config_.capacity) +
                      " total capacity; " + format_size(stats_.allocated_bytes[0].current) +
                      " already allocated; " + format_size(stats_.active_bytes[0].current) +
-                     " current active; " + format_size(config_.capacity - reserved) + " free; ";
+                     " current active; " + format_size(config_.capacity - backed_bytes()) + " free; ";
   if (fraction_ < 1) text += format_size(allowed_bytes()) + " allowed; ";
   text += format_size(reserved) + " reserved in total by PyTorch). ";
   const size_t page = options_.expandable ? page_size_for(rounded_size(bytes)) : 1;
-  if (reserved + round_up(segment, page) <= allowed_bytes()) {
+  if (backed_bytes() + round_up(segment, page) <= allowed_bytes()) {
     return text + "The device has room, but this machine has too little free memory to back it.";
   }
   return text +

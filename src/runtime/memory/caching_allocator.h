@@ -78,6 +78,15 @@ class CachingAllocator {
   void set_pool_habits(PoolId pool, bool lends, bool never_splits);
   // As empty_cache, for one pool, but it never waits. A busy device's memory is unmapped later.
   void empty_pool(PoolId pool);
+  // Empty unless a segment starts there.
+  std::optional<PoolId> pool_of_segment(const void* address) const;
+
+  // The pool's later segments can be put to sleep. One that is asleep stays reserved, but has no memory and
+  // takes none of the capacity. Putting it to sleep waits for the device, and waking may throw OutOfMemory.
+  void let_pool_sleep(PoolId pool);
+  void set_asleep(void* segment, bool asleep);
+  bool is_asleep(const void* address) const;
+  uint64_t bytes_asleep() const { return bytes_asleep_; }
 
   void set_options(const AllocatorOptions& options);
   AllocatorOptions options() const;
@@ -152,6 +161,11 @@ class CachingAllocator {
   // Waits for the device.
   void unmap_retired();
 
+  // In sleeping_segments.cpp. The first needs the mutex, and the second takes it.
+  void* map_for(const BlockPool& pool, size_t bytes);
+  void unmap_segment(char* address, size_t bytes);
+  uint64_t backed_bytes() const { return stats_.reserved_bytes[0].current - bytes_asleep_; }
+
   void reclaim_finished_blocks();
   void reclaim(Block* block);
   uint64_t allowed_bytes() const;
@@ -172,6 +186,9 @@ class CachingAllocator {
   AllocatorOptions options_;
   std::map<PoolId, Pools> pools_;
   std::map<const void*, Segment> segments_;
+  // For the segments that can sleep.
+  std::map<const void*, bool> is_asleep_;
+  std::atomic<uint64_t> bytes_asleep_{0};
   size_t most_steps_ = 0;
   std::atomic<std::shared_ptr<void> (*)()> gather_context_{nullptr};
   std::deque<MemorySnapshot::Step> history_;

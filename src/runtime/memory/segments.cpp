@@ -22,7 +22,7 @@ CachingAllocator::~CachingAllocator() {
   for (const auto& [address, segment] : segments_) {
     char* const start = segment.first->address;
     if (segment.first->page_size == 0) {
-      executor_.unmap_segment(start, segment.size);
+      unmap_segment(start, segment.size);
       continue;
     }
     for (size_t page = 0; page < segment.serials.size(); ++page) {
@@ -56,13 +56,14 @@ Block* CachingAllocator::grow(size_t size, BlockPool& pool, const Stream& stream
     throw OutOfMemory("NPU out of memory. A request for " + format_size(size) +
                       " was preemptively rejected, since it would pass per_process_memory_fraction.");
   }
-  return options_.expandable ? expand(size, pool, stream) : add_segment(size, pool, stream);
+  return options_.expandable && !pool.can_sleep ? expand(size, pool, stream)
+                                                : add_segment(size, pool, stream);
 }
 
 Block* CachingAllocator::add_segment(size_t size, BlockPool& pool, const Stream& stream) {
   const size_t bytes = segment_size_for(size);
-  if (stats_.reserved_bytes[0].current + bytes > config_.capacity) return nullptr;
-  void* address = executor_.map_segment(config_.device, bytes);
+  if (backed_bytes() + bytes > config_.capacity) return nullptr;
+  void* address = map_for(pool, bytes);
   if (address == nullptr) return nullptr;
   Block* whole = pool.add_segment(static_cast<char*>(address), bytes, &stream);
   const bool oversize = bytes >= options_.max_split_size;
@@ -93,7 +94,7 @@ Block* CachingAllocator::expand(size_t size, BlockPool& pool, const Stream& stre
   while (!room->free || room->size < size) {
     Block* gap = room->free ? room->next : room;
     const size_t bytes = std::min(gap->size, round_up(size - (room->free ? room->size : 0), gap->page_size));
-    if (stats_.reserved_bytes[0].current + bytes > config_.capacity ||
+    if (backed_bytes() + bytes > config_.capacity ||
         !executor_.map_pages(config_.device, gap->address, bytes, gap->page_size)) {
       if (!gap->is_split()) forget_segment(gap);
       return nullptr;
@@ -110,7 +111,7 @@ void CachingAllocator::count_mapping(const char* action, const Block& block, int
   stats_.reserved_bytes.add(block.small, bytes);
   ++(bytes > 0 ? stats_.num_device_alloc : stats_.num_device_free);
   if (bytes < 0) ++segments_returned_;
-  config_.on_reserved(stats_.reserved_bytes[0].current);
+  config_.on_reserved(backed_bytes());
 }
 
 void CachingAllocator::set_serials(const char* address, size_t bytes, uint64_t serial) {
@@ -133,6 +134,12 @@ std::optional<CachingAllocator::Page> CachingAllocator::page_at(const void* addr
               segment.serials[page]};
 }
 
+std::optional<PoolId> CachingAllocator::pool_of_segment(const void* address) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = segments_.find(address);
+  return found == segments_.end() ? std::nullopt : std::optional(found->second.first->pool->id());
+}
+
 bool CachingAllocator::owns(const void* address, size_t bytes) const {
   const char* const end = static_cast<const char*>(address) + bytes;
   for (auto page = page_at(address); page; page = page_at(page->start + page->size)) {
@@ -151,7 +158,9 @@ void CachingAllocator::retire(Block* free_block) {
     count_mapping("segment_unmap", *pages, -static_cast<int64_t>(pages->size));
     retired_.pages.push_back(pages);
   } else if (!free_block->is_split()) {
-    stats_.oversize_segments.add(segments_.extract(free_block->address).mapped().oversize ? -1 : 0);
+    const Segment segment = segments_.extract(free_block->address).mapped();
+    if (segment.serials.front() == 0) bytes_asleep_ -= segment.size;
+    stats_.oversize_segments.add(segment.oversize ? -1 : 0);
     stats_.segment.add(free_block->small, -1);
     count_mapping("segment_free", *free_block, -static_cast<int64_t>(free_block->size));
     retired_.segments.emplace_back(free_block->address, free_block->size);
@@ -210,7 +219,7 @@ void CachingAllocator::forget_segment(Block* gap) {
 }
 
 void CachingAllocator::unmap(const Retired& retired) {
-  for (const auto& [address, size] : retired.segments) executor_.unmap_segment(address, size);
+  for (const auto& [address, size] : retired.segments) unmap_segment(address, size);
   for (const Block* pages : retired.pages)
     executor_.unmap_pages(pages->address, pages->size, pages->page_size);
   const std::lock_guard lock(mutex_);

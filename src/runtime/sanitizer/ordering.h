@@ -55,6 +55,13 @@ class Ordering {
     return is_past(earlier) || (later.stream != nullptr && clocks_[later.lane][earlier.lane] >= earlier.time);
   }
 
+  // Whatever comes after the launch comes after the mark too.
+  void add_to_followers(const LaunchStamp& launch, const VectorClock& mark) {
+    for (VectorClock& clock : clocks_) {
+      if (clock[launch.lane] >= launch.time) clock.join(mark);
+    }
+  }
+
  private:
   std::unordered_map<const Stream*, size_t> lanes_;
   std::vector<VectorClock> clocks_;

@@ -28,13 +28,24 @@ VectorClock Sanitizer::mark(const Stream& stream) {
 
 void Sanitizer::stream_waits(const Stream& stream, const VectorClock& mark) {
   const std::lock_guard lock(mutex_);
-  ordering_.clock_of(stream).join(mark);
+  ordering_.clock_of(stream).join(open_waits_.completed(mark));
 }
 
 void Sanitizer::host_waited(const VectorClock& mark) {
   locked([&] {
-    ordering_.host_clock().join(mark);
+    ordering_.host_clock().join(open_waits_.completed(mark));
     if (const auto race = transfers_.settle()) throw Race(*race);
+  });
+}
+
+LaunchStamp Sanitizer::open_wait(const Stream& stream) {
+  const std::lock_guard lock(mutex_);
+  return open_waits_.open(stream);
+}
+
+void Sanitizer::close_wait(const LaunchStamp& wait, const VectorClock& mark) {
+  locked([&] {
+    if (const auto race = open_waits_.close(wait, mark)) throw Race(*race);
   });
 }
 
@@ -96,6 +107,11 @@ void Sanitizer::check(Allocation& allocation, const PastUse& use,
                       std::vector<std::shared_ptr<Selection>>& wanted) {
   for (const Leftover& leftover : allocation.inherited) {
     if (ordering_.precedes(leftover.use.launch, use.launch)) continue;
+    if (open_waits_.may_order(leftover.use.launch, use.launch)) {
+      open_waits_.postpone(Race(leftover.kind, leftover.use, use, leftover.allocation_site),
+                           leftover.use.launch, use.launch);
+      continue;
+    }
     const Leftover reported = leftover;
     freed_.forget(reported.use.launch);
     allocation.inherited.clear();
@@ -104,8 +120,14 @@ void Sanitizer::check(Allocation& allocation, const PastUse& use,
   for (auto earlier = allocation.uses.rbegin(); earlier != allocation.uses.rend(); ++earlier) {
     if (!(earlier->writes || use.writes) || ordering_.precedes(earlier->launch, use.launch)) continue;
     const std::optional<bool> meets = earlier->meets(use);
-    if (meets == true) throw Race(Race::Kind::kUnordered, *earlier, use, allocation.site);
-    if (meets) continue;
+    const bool is_open = open_waits_.may_order(earlier->launch, use.launch);
+    if (meets == true) {
+      const Race race(Race::Kind::kUnordered, *earlier, use, allocation.site);
+      if (!is_open) throw Race(race);
+      open_waits_.postpone(race, earlier->launch, use.launch);
+    }
+    // Finding a selection waits for its stream, which an open wait would hold up for ever.
+    if (meets || is_open) continue;
     for (const auto& selection : {earlier->selection, use.selection}) {
       if (selection && !selection->was_sought()) wanted.push_back(selection);
     }
@@ -121,7 +143,9 @@ void Sanitizer::remember(Allocation& allocation, const PastUse& use, Preparation
     for (auto& download : transfers_.note(use, allocation.site)) preparation.to_reveal.push_back(download);
   }
   // Poisoning waits for the first use: queued at the allocation, it could itself race with that use.
-  if (std::exchange(allocation.blank, false)) preparation.to_poison.push_back(allocation.block);
+  // Behind an open wait it could hold up the stream that is to end the wait.
+  if (std::exchange(allocation.blank, false) && !open_waits_.hold_up(use.launch))
+    preparation.to_poison.push_back(allocation.block);
   if (allocation.poisoned && allocation.poisoned->reached()) allocation.poisoned = nullptr;
   if (allocation.poisoned) preparation.to_await.push_back(allocation.poisoned);
 

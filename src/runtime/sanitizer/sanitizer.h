@@ -5,6 +5,7 @@
 #include <span>
 
 #include "runtime/sanitizer/freed_memory.h"
+#include "runtime/sanitizer/open_waits.h"
 #include "runtime/sanitizer/transfer_watch.h"
 #include "runtime/streams/executor.h"
 
@@ -27,6 +28,9 @@ class Sanitizer final : public OrderObserver {
   VectorClock mark(const Stream& stream) override;
   void stream_waits(const Stream& stream, const VectorClock& mark) override;
   void host_waited(const VectorClock& mark) override;
+  // A wait that is issued before its record, and what that record turns out to come after.
+  LaunchStamp open_wait(const Stream& stream);
+  void close_wait(const LaunchStamp& wait, const VectorClock& mark);
 
   // Pinned memory has no stream in its pool. `blank` memory is poisoned before its first use.
   void allocated(const Region& block, Pool pool, const char* site, bool blank);
@@ -78,6 +82,7 @@ class Sanitizer final : public OrderObserver {
   Ordering ordering_;
   FreedMemory freed_{ordering_};
   TransferWatch transfers_{ordering_};
+  OpenWaits open_waits_{ordering_};
   std::map<const void*, Allocation> allocations_;
 };
 

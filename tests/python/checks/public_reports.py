@@ -305,12 +305,6 @@ class TestA2:
         with ThreadPoolExecutor(1) as pool, fails("107030"):
             capture(lambda: pool.submit(upload).result())
 
-    def test_strided_query_in_an_updated_graph(self):
-        """A task group is updated with a strided query. https://github.com/sgl-project/sglang/pull/9925"""
-        # anypu has no task groups, so it stops this program and the corrected one alike.
-        with fails("graph_task_group_begin is not supported by anypu"):
-            capture(lambda: torch.npu.graph_task_group_begin(torch.npu.current_stream()))
-
 
 class Test310P:
     @pytest.fixture(autouse=True)

@@ -1,4 +1,11 @@
 """The names that programs take from the vendor's extension module."""
 
+from anypu._native import C
+
+from ..npu import _flags
 from . import _cd as _cd
 from . import _distributed_c10d as _distributed_c10d
+
+_NPUTaskGroupHandle = C.npu.TaskGroup
+_weak_ref_tensor = C.npu.weak_alias_of
+_npu_getOption, _npu_setOption = _flags.get_option, _flags.set_option

@@ -146,6 +146,8 @@ _lazy_call = _device.lazy_call
 _is_in_bad_fork = _device.is_in_bad_fork
 _exchange_device = _maybe_exchange_device = _device.exchange_device
 _sleep = streams.sleep
+_launch_host_func = streams.launch_host_function
+_subscribe_report = _unsubscribe_report = streams.change_report_thread
 
 
 def __getattr__(name: str) -> Any:

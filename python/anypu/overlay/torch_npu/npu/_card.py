@@ -18,13 +18,11 @@ _REASONS = {
     "it tests or resets a card's hardware": "stop_device restart_device check_uce_in_memory stress_detect",
     "it reads a card's hardware counters": "utilization",
     "arithmetic here follows IEEE rules, so look for Inf and NaN instead": "get_npu_overflow_flag",
-    "it would have to call a card's driver": "change_current_allocator NPUPluggableAllocator",
+    "it would have to call a card's driver": "change_current_allocator",
     "a card picks its own libraries and plans": "preferred_linalg_library",
     "later releases dropped it; use use_mem_pool": "MemPoolContext",
     "it bypasses a launch queue that only a card has": "SyncLaunchStream",
-    "a recorded operator cannot be changed or signalled; capture the graph again": "ExternalEvent "
-    "graph_task_group_begin graph_task_group_end graph_task_update_begin graph_task_update_end "
-    "register_npu_graph_handler NpuGraphOpHandler",
+    "mark your own calls with graph_task_group_begin": "register_npu_graph_handler NpuGraphOpHandler",
 }
 
 

@@ -33,6 +33,10 @@ _OPTION_NAMES = {
 }
 
 
+def get_option(name: str) -> bytes | None:
+    return _options[name].encode() if name in _options else None
+
+
 def set_option(option: Mapping[str, object]) -> None:
     if not isinstance(option, dict):
         raise TypeError(f"set_option takes a dict, not {type(option).__name__}" + pta_error(ErrCode.TYPE))

@@ -6,7 +6,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from anypu._native import C
 
@@ -77,6 +77,28 @@ def set_allocator_settings(env: str) -> None:
     C.npu.set_allocator_options(env)
 
 
+class SegmentOwner(Protocol):
+    def on_made(self, device: int, size: int, address: int) -> None: ...
+    def on_returned(self, address: int) -> None: ...
+
+
+# By the library's path and the names of its two functions. Substitutes add themselves.
+substitute_allocators: dict[tuple[str, str, str], SegmentOwner] = {}
+
+
+class NPUPluggableAllocator:
+    """A library's functions as the source of a `MemPool`'s segments. The library must be a substitute."""
+
+    def __init__(self, path_to_so_file: str, alloc_fn_name: str, free_fn_name: str) -> None:
+        key = path_to_so_file, alloc_fn_name, free_fn_name
+        if key not in substitute_allocators:
+            raise unsupported("torch.npu.NPUPluggableAllocator", "it would have to call a card's driver")
+        self._allocator = substitute_allocators[key]
+
+    def allocator(self) -> SegmentOwner:
+        return self._allocator
+
+
 class MemPool:
     """Memory of the current device that is kept apart for as long as this object lives.
 
@@ -84,13 +106,15 @@ class MemPool:
     """
 
     def __init__(self, allocator: object = None, use_on_oom: bool = False, no_split: bool = False) -> None:
-        if allocator is not None:
+        if allocator is not None and allocator not in substitute_allocators.values():
             raise unsupported("A MemPool's own allocator", "it would have to call a card's driver")
         init()
         self.id: tuple[int, int] = C.npu.new_pool_id()
-        self.allocator = None
+        self.allocator = allocator
         self._device = existing_index(None)
         C.npu.open_pool(self._device, self.id, use_on_oom, no_split)
+        if allocator is not None:
+            C.npu.give_pool_to(self._device, self.id, allocator)
         weakref.finalize(self, C.npu.close_pool, self._device, self.id).atexit = False
 
     def use_count(self) -> int:

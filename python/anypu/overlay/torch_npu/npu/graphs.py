@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,17 +13,35 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from anypu._native import C
 
-from ..utils._error_code import ErrCode, pta_error, unsupported
+from ..utils._error_code import ErrCode, pta_error
 from . import streams
 from ._device import current_device, synchronize
+from ._graph_updates import (
+    AutomaticGroups,
+    ExternalEvent,
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
+)
 from ._settings import check_super_kernel_options
 from .memory import empty_cache
 
-__all__ = ["NPUGraph", "graph", "graph_pool_handle", "is_current_stream_capturing", "make_graphed_callables"]
+__all__ = [
+    "ExternalEvent",
+    "NPUGraph",
+    "graph",
+    "graph_pool_handle",
+    "graph_task_group_begin",
+    "graph_task_group_end",
+    "graph_task_update_begin",
+    "graph_task_update_end",
+    "is_current_stream_capturing",
+    "make_graphed_callables",
+]
 
 PoolHandle = tuple[int, int]
 _CAPTURE_MODES = ("global", "thread_local", "relaxed")
-_NO_UPDATES = "a recorded operator's arguments cannot be changed; capture the graph again"
 # Graphs can share a pool's memory only if they were captured on one stream.
 _capture_streams: dict[int, streams.Stream] = {}
 _capturing: "weakref.WeakValueDictionary[torch.Stream, NPUGraph]" = weakref.WeakValueDictionary()
@@ -47,6 +65,7 @@ class NPUGraph:
     def __init__(self) -> None:
         self._graph = C.npu.Graph()
         self._may_be_empty = False
+        self._automatic_groups: AutomaticGroups | None = None
 
     def capture_begin(self, pool: PoolHandle | None = None, capture_error_mode: str = "global") -> None:
         """Records the current stream. In every mode, a wait for a captured stream raises."""
@@ -95,8 +114,12 @@ class NPUGraph:
         """Writes the recorded operators, a line each."""
         self._graph.dump(os.fspath(debug_path))
 
-    def update(self, cpu_update_input: object) -> None:
-        raise unsupported("NPUGraph.update", _NO_UPDATES)
+    def update(self, cpu_update_input: Sequence[Mapping[str, Any]]) -> None:
+        """New keywords for each attention call, or for all of them. Each replay waits for one update."""
+        if self._automatic_groups is None:
+            message = "Only a graph that was captured with auto_dispatch_capture=True supports update"
+            raise RuntimeError(message + pta_error(ErrCode.PARAM))
+        self._automatic_groups.update(cpu_update_input)
 
     def super_kernel_optimize(self, optimize_options: object = None, debug_options: object = None) -> None:
         """A fusion hint. It is checked and stored, and has no effect."""
@@ -115,8 +138,7 @@ class graph:
         auto_dispatch_capture: bool = False,
         capture_error_mode: str = "global",
     ) -> None:
-        if auto_dispatch_capture:
-            raise unsupported("auto_dispatch_capture", _NO_UPDATES)
+        self._marks_attention = auto_dispatch_capture
         self.capture_stream = _capture_stream(current_device()) if stream is None else stream
         self.npu_graph = npu_graph
         self._options = pool, capture_error_mode
@@ -133,9 +155,12 @@ class graph:
         except BaseException:
             self._selection.__exit__()
             raise
+        self.npu_graph._automatic_groups = AutomaticGroups().__enter__() if self._marks_attention else None
 
     def __exit__(self, *_: object) -> None:
         try:
+            if self.npu_graph._automatic_groups is not None:
+                self.npu_graph._automatic_groups.__exit__(None, None, None)
             self.npu_graph.capture_end()
         finally:
             self._selection.__exit__()

@@ -11,10 +11,11 @@ from anypu._native import C
 from ..utils._error_code import ErrCode, pta_error
 from . import _memory_tools, streams
 from ._device import DeviceLike, existing_index, is_initialized
-from ._memory_tools import MemPool, memory_snapshot, memory_summary, use_mem_pool
+from ._memory_tools import MemPool, NPUPluggableAllocator, memory_snapshot, memory_summary, use_mem_pool
 
 __all__ = [
     "MemPool",
+    "NPUPluggableAllocator",
     "caching_allocator_alloc",
     "caching_allocator_delete",
     "empty_cache",

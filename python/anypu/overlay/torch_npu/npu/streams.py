@@ -1,6 +1,7 @@
 """Streams and events. They are PyTorch's generic ones, with the vendor's names added."""
 
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -210,6 +211,16 @@ class StreamContext:
 
 def stream(stream: torch.Stream | None) -> StreamContext:
     return StreamContext(stream)
+
+
+def launch_host_function(op_stream: torch.Stream, fn: Callable[[Any], object], user_data: object) -> None:
+    """The stream calls `fn(user_data)` when it gets there, and waits for it."""
+    with stream(op_stream):
+        C.npu.launch_python("host function", lambda: fn(user_data), {}, set())
+
+
+def change_report_thread(op_stream: torch.Stream) -> None:
+    """On a card a thread subscribes to run the host functions of a stream. Here the stream has its own."""
 
 
 def sleep(cycles: int) -> None:

@@ -6,8 +6,11 @@ from anypu._native import C
 
 from ..utils import get_cann_version
 from ._device import starts_a_card
+from .memory import erase_stream
 
 __all__ = ["get_cann_version", "is_support_inf_nan", "npu_check_overflow"]
+
+_erase_stream = erase_stream
 
 
 def is_support_inf_nan() -> bool:
