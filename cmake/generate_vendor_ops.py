@@ -54,9 +54,10 @@ def arguments_of(row: Row) -> list[tuple[str, str]]:
 
 
 def out_form(row: Row, rows: list[Row]) -> Row | None:
-    """The overload that takes the same arguments, and then `out`."""
+    """The overload that takes the same arguments, and then the tensors for the results."""
     given = arguments_of(row)
-    forms = (other for other in rows if name_of(other) == name_of(row) + ".out")
+    name = name_of(row) + ("_out" if "." in name_of(row) else ".out")
+    forms = (other for other in rows if name_of(other) == name)
     return next((form for form in forms if arguments_of(form)[: len(given)] == given), None)
 
 

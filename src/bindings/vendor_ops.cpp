@@ -72,9 +72,11 @@ void bind_overload(py::module_& module) {
           "written", [](const Overload& self) { return arguments_that(self, vendor_ops::is_written); })
       .def_property_readonly("on_host",
                              [](const Overload& self) {
-                               return arguments_that(
-                                   self, [](auto role) { return role == vendor_ops::Role::kHost; });
+                               return arguments_that(self, [](auto role) {
+                                 return role == vendor_ops::Role::kHost || role == vendor_ops::Role::kLengths;
+                               });
                              })
+      .def_property_readonly("only_allocates", &Overload::only_allocates)
       .def_property_readonly("is_offered", vendor_ops::is_offered)
       .def_property_readonly("can_be_split", can_be_split)
       .def("samples", torch::wrap_pybind_function(samples_of))

@@ -12,16 +12,112 @@
 namespace anypu::vendor_ops::attention {
 namespace {
 
-using Infer = NpuFusedInferAttentionScore;
+// How the keys, or the values, are quantized.
+struct CacheSteps {
+  Tensor scale, offset;
+  int64_t mode = 0;
+};
+
+// One kernel serves several schemas. These are its arguments, by the names of the first.
+struct Infer {
+  Tensor query, key, value, query_rope, key_rope, pse_shift, atten_mask, block_table, sink;
+  std::vector<c10::SymInt> actual_seq_lengths, actual_seq_lengths_kv;
+  CacheSteps key_steps, value_steps;
+  int64_t num_heads, num_key_value_heads;
+  double scale;
+  int64_t pre_tokens, next_tokens;
+  std::string_view input_layout;
+  int64_t sparse_mode, block_size;
+  bool softmax_lse_flag;
+  // Whether one query for each sequence goes to a kernel of its own.
+  bool has_single_kernel = true;
+};
+
+Infer first_version(const auto& a) {
+  Infer call{a.query,
+             a.key,
+             a.value,
+             a.query_rope,
+             a.key_rope,
+             a.pse_shift,
+             a.atten_mask,
+             a.block_table,
+             {},
+             a.actual_seq_lengths,
+             a.actual_seq_lengths_kv,
+             {a.key_antiquant_scale, a.key_antiquant_offset, a.key_antiquant_mode},
+             {a.value_antiquant_scale, a.value_antiquant_offset, a.value_antiquant_mode},
+             a.num_heads,
+             a.num_key_value_heads,
+             a.scale,
+             a.pre_tokens,
+             a.next_tokens,
+             a.input_layout,
+             a.sparse_mode,
+             a.block_size,
+             a.softmax_lse_flag};
+  if (a.key_antiquant_scale.defined() || !a.antiquant_scale.defined()) return call;
+  const auto part = [](const Tensor& both, int64_t which) {
+    return both.defined() ? both.narrow(0, which, 1) : both;
+  };
+  call.key_steps = {part(a.antiquant_scale, 0), part(a.antiquant_offset, 0), a.antiquant_mode};
+  call.value_steps = {part(a.antiquant_scale, 1), part(a.antiquant_offset, 1), a.antiquant_mode};
+  return call;
+}
+
+Infer second_version(const auto& a) {
+  return {a.query,
+          a.key,
+          a.value,
+          a.query_rope,
+          a.key_rope,
+          a.pse_shift,
+          a.atten_mask,
+          a.block_table,
+          a.learnable_sink,
+          a.actual_seq_qlen,
+          a.actual_seq_kvlen,
+          {a.dequant_scale_key, a.dequant_offset_key, a.key_quant_mode},
+          {a.dequant_scale_value, a.dequant_offset_value, a.value_quant_mode},
+          a.num_query_heads,
+          a.num_key_value_heads,
+          a.softmax_scale,
+          a.pre_tokens,
+          a.next_tokens,
+          a.input_layout,
+          a.sparse_mode,
+          a.block_size,
+          a.return_softmax_lse};
+}
+
+Infer prompt_version(const NpuPromptFlashAttention& a) {
+  return {.query = a.query,
+          .key = a.key,
+          .value = a.value,
+          .pse_shift = a.pse_shift,
+          .atten_mask = a.atten_mask,
+          .actual_seq_lengths = {a.actual_seq_lengths.begin(), a.actual_seq_lengths.end()},
+          .actual_seq_lengths_kv = {a.actual_seq_lengths_kv.begin(), a.actual_seq_lengths_kv.end()},
+          .num_heads = a.num_heads,
+          .num_key_value_heads = a.num_key_value_heads,
+          .scale = a.scale_value,
+          .pre_tokens = a.pre_tokens,
+          .next_tokens = a.next_tokens,
+          .input_layout = a.input_layout,
+          .sparse_mode = a.sparse_mode,
+          .has_single_kernel = false};
+}
 
 // X_Y has its inputs in X and its output in Y.
 constexpr std::array<std::string_view, 14> kInferLayouts{
     "BSH",      "BSND",      "BNSD",    "TND",     "NTD",      "NSD",       "BNSD_BSND",
     "BSH_BNSD", "BSND_BNSD", "NTD_TND", "TND_NTD", "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"};
 constexpr int64_t kBlockAlignment = 32;
+constexpr int64_t kWorkspaceBytes = 512;
 
-struct InferShapes {
-  explicit InferShapes(const Infer& a)
+// What the query and the layout give. It is all that the operators which only allocate look at.
+struct QueryShapes {
+  explicit QueryShapes(const Infer& a)
       : layout(a.input_layout.substr(0, a.input_layout.find('_'))),
         output_layout(a.input_layout.substr(a.input_layout.find('_') + 1)),
         key_heads(a.num_key_value_heads == 0 ? a.num_heads : a.num_key_value_heads),
@@ -34,21 +130,6 @@ struct InferShapes {
     query = extent_of(a.query, layout, a.num_heads);
     query.heads = a.num_heads;
     expect_shape("query", a.query, shape_in(layout, query));
-    if (is_paged) check_paging(a);
-    key = checked_keys("key", a.key, {}, query.width);
-    if (!is_paged)
-      expect_shape("key", a.key, shape_in(layout, {query.batch, key_heads, key.length, key.width}));
-    ANYPU_EXPECT(!is_paged || key.length == a.block_size, "block_size is ", a.block_size,
-                 ", but the blocks of key, ", a.key.sym_sizes(), ", hold ", key.length, " tokens");
-    value_width = checked_keys("value", a.value, key, {}).width;
-    ANYPU_EXPECT(a.query_rope.defined() == a.key_rope.defined(),
-                 "query_rope and key_rope must come together");
-    if (!a.key_rope.defined()) return;
-    ANYPU_EXPECT(is_paged || !is_packed() || query.width != 512,
-                 "TND with rope and a width of 512 needs a block_table");
-    const c10::SymInt rope_width = checked_keys("key_rope", a.key_rope, key, {}).width;
-    expect_shape("query_rope", a.query_rope,
-                 shape_in(layout, {query.batch, query.heads, query.length, rope_width}));
   }
 
   bool is_packed() const { return layout.find('T') != std::string_view::npos; }
@@ -67,8 +148,32 @@ struct InferShapes {
   std::string_view layout, output_layout;
   int64_t key_heads;
   bool is_paged;
+  Extent query;
+};
+
+struct InferShapes : QueryShapes {
+  explicit InferShapes(const Infer& a) : QueryShapes(a) {
+    if (is_paged) check_paging(a);
+    key = checked_keys("key", a.key, {}, query.width);
+    if (!is_paged)
+      expect_shape("key", a.key, shape_in(layout, {query.batch, key_heads, key.length, key.width}));
+    ANYPU_EXPECT(!is_paged || key.length == a.block_size, "block_size is ", a.block_size,
+                 ", but the blocks of key, ", a.key.sym_sizes(), ", hold ", key.length, " tokens");
+    value_width = checked_keys("value", a.value, key, {}).width;
+    ANYPU_EXPECT(!a.sink.defined() || (is_packed() && output_layout == "TND" && value_width <= 128),
+                 "learnable_sink needs the layout TND or NTD_TND, and values that are at most 128 wide");
+    ANYPU_EXPECT(a.query_rope.defined() == a.key_rope.defined(),
+                 "query_rope and key_rope must come together");
+    if (!a.key_rope.defined()) return;
+    ANYPU_EXPECT(is_paged || !is_packed() || query.width != 512,
+                 "TND with rope and a width of 512 needs a block_table");
+    const c10::SymInt rope_width = checked_keys("key_rope", a.key_rope, key, {}).width;
+    expect_shape("query_rope", a.query_rope,
+                 shape_in(layout, {query.batch, query.heads, query.length, rope_width}));
+  }
+
   // With a cache, the key's batch is its blocks.
-  Extent query, key;
+  Extent key;
   c10::SymInt value_width;
 
  private:
@@ -161,18 +266,61 @@ void expect_covers(const char* name, const Tensor& given, const Tensor& scores, 
                sequences.size(), " sequences");
 }
 
+// The shape in which the core takes a scale or an offset. `cache` has the sequences and the longest of them.
+c10::DimVector steps_shape(const char* name, const Tensor& given, int64_t mode, const Extent& cache) {
+  enum Mode : int64_t { kChannels, kTokens, kHeads, kHeadsAndTokens };
+  const int64_t sequences = cache.batch.expect_int(), heads = cache.heads.expect_int(),
+                width = cache.width.expect_int();
+  const int64_t tokens = given.dim() == 0 ? 1 : given.size(-1);
+  c10::DimVector shape{1, heads, 1, mode == kChannels ? width : 1};
+  if (mode == kChannels && given.numel() == 1) shape = {1, 1, 1, 1};
+  const bool by_token = mode == kTokens || mode == kHeadsAndTokens;
+  if (by_token)
+    shape = {sequences, mode == kTokens ? 1 : heads, std::max(tokens, cache.length.expect_int()), 1};
+  ANYPU_EXPECT(given.numel() == c10::multiply_integers(shape), "in mode ", mode,
+               " the scale and the offset of ", name,
+               " must hold [sequences, heads, tokens, width] = ", c10::IntArrayRef(shape),
+               " values, but one has the shape ", given.sizes());
+  return shape;
+}
+
+// Without `arrange` it only checks, since a change of shape may copy.
+Dequantization checked_steps(const char* name, const Tensor& stored, const CacheSteps& steps,
+                             const Extent& cache, bool arrange) {
+  ANYPU_EXPECT(steps.scale.defined() == (stored.scalar_type() == at::kChar), name,
+               " needs a scale if it is int8, and takes none otherwise");
+  ANYPU_EXPECT(steps.scale.defined() || !steps.offset.defined(), "the offset of ", name, " needs a scale");
+  const auto arranged = [&](const Tensor& given) {
+    if (!given.defined()) return given;
+    const c10::DimVector shape = steps_shape(name, given, steps.mode, cache);
+    return arrange ? given.reshape(shape) : given;
+  };
+  return {arranged(steps.scale), arranged(steps.offset)};
+}
+
+void add_steps(Problem& problem, const Infer& a, const InferShapes& shapes, bool arrange) {
+  int64_t longest = 0;
+  for (const Sequence& sequence : problem.sequences) longest = std::max(longest, sequence.keys);
+  Extent cache{std::ssize(problem.sequences), shapes.key_heads, longest, shapes.key.width};
+  problem.key_steps = checked_steps("key", a.key, a.key_steps, cache, arrange);
+  cache.width = shapes.value_width;
+  problem.value_steps = checked_steps("value", a.value, a.value_steps, cache, arrange);
+}
+
 // All but the tensors by heads. It reads no values.
 Problem infer_problem(const Infer& a, const InferShapes& shapes) {
   Problem problem{.sequences = infer_sequences(a, shapes),
                   .scale = a.scale,
                   .block_table = a.block_table,
-                  .bias = a.pse_shift};
+                  .bias = a.pse_shift,
+                  .sink = a.sink};
   if (a.pse_shift.defined())
     expect_covers("pse_shift", a.pse_shift, a.pse_shift, a.num_heads, problem.sequences);
 
   const Tensor& mask = a.atten_mask;
   // The kernel for single tokens has no modes.
-  const bool single = !shapes.is_packed() && shapes.query.length == 1 && !a.query_rope.defined();
+  const bool single =
+      a.has_single_kernel && !shapes.is_packed() && shapes.query.length == 1 && !a.query_rope.defined();
   ANYPU_EXPECT(mask.defined() || single || a.sparse_mode == kMaskAndBand, "sparse_mode ", a.sparse_mode,
                " needs an atten_mask");
   if (!mask.defined()) return problem;
@@ -190,16 +338,44 @@ Problem infer_problem(const Infer& a, const InferShapes& shapes) {
   return problem;
 }
 
-Outputs prepare_infer_attention(const Infer& a) {
-  const InferShapes shapes(a);
-  // A compiler's lengths may be symbols, so they are checked when its graph runs.
-  if (!is_abstract(a.query) && a.query.numel() > 0) infer_problem(a, shapes);
+Outputs infer_outputs(const Infer& a, const QueryShapes& shapes, const c10::SymInt& value_width,
+                      at::ScalarType dtype) {
   const auto shape = [&](std::string_view layout, const c10::SymInt& width) {
     return shape_in(layout, {shapes.query.batch, shapes.query.heads, shapes.query.length, width});
   };
   return {
-      Output::tensor(shape(shapes.output_layout, shapes.value_width), a.query.scalar_type()),
+      Output::tensor(shape(shapes.output_layout, value_width), dtype),
       Output::tensor(a.softmax_lse_flag ? shape(shapes.lse_layout(), 1) : c10::SymDimVector{0}, at::kFloat)};
+}
+
+Outputs prepare_infer_attention(const Infer& a) {
+  const InferShapes shapes(a);
+  // A compiler's lengths may be symbols, so they are checked when its graph runs.
+  if (!is_abstract(a.query) && a.query.numel() > 0) {
+    Problem problem = infer_problem(a, shapes);
+    add_steps(problem, a, shapes, /*arrange=*/false);
+  }
+  return infer_outputs(a, shapes, shapes.value_width, a.query.scalar_type());
+}
+
+// The kernel's scratch is the stream's here, so its size means nothing.
+Outputs prepare_workspace(const Infer& a) {
+  const InferShapes checked(a);
+  return {Output::tensor({kWorkspaceBytes}, at::kByte)};
+}
+
+Outputs prepare_only_outputs(const Infer& a, bool is_quantized, std::optional<int64_t> wanted = {}) {
+  const QueryShapes shapes(a);
+  const std::string_view layout = shapes.layout_of(a.value);
+  expect_rank("value", a.value, layout);
+  c10::SymInt width = extent_of(a.value, layout, shapes.key_heads).width;
+  if (layout.back() == 'C') width *= a.value.sym_size(4);
+  at::ScalarType dtype = a.query.scalar_type();
+  const bool follows_query = !is_quantized && a.query.element_size() > 1;
+  if (!follows_query)
+    dtype = is_quantized ? at::kChar : a.query_rope.defined() ? a.query_rope.scalar_type() : at::kHalf;
+  if (!follows_query && wanted) dtype = torch_dtype(*wanted, "out_dtype");
+  return infer_outputs(a, shapes, width, dtype);
 }
 
 Facts infer_facts(const Infer& a) {
@@ -208,13 +384,15 @@ Facts infer_facts(const Infer& a) {
       a.query_rope.defined() ? extent_of(a.query_rope, shapes.layout, a.num_heads).width : 0;
   return {{"packed", fact(shapes.is_packed())},      {"queries", fact(shapes.query.length)},
           {"key_heads", fact(shapes.key_heads)},     {"width", fact(shapes.query.width)},
-          {"value_width", fact(shapes.value_width)}, {"rope_width", fact(rope_width)}};
+          {"value_width", fact(shapes.value_width)}, {"rope_width", fact(rope_width)},
+          {"num_heads", fact(a.num_heads)}};
 }
 
 void compute_infer_attention(const Infer& a, Results out) {
   if (a.query.numel() == 0) return;
   const InferShapes shapes(a);
   Problem problem = infer_problem(a, shapes);
+  add_steps(problem, a, shapes, /*arrange=*/true);
   problem.query = by_heads(a.query, shapes.layout, a.num_heads);
   if (a.query_rope.defined())
     problem.query = at::cat({problem.query, by_heads(a.query_rope, shapes.layout, a.num_heads)}, 3);
@@ -225,7 +403,10 @@ void compute_infer_attention(const Infer& a, Results out) {
   const Tensor max = a.query.new_empty(problem.query.narrow(3, 0, 1).sizes(), at::kFloat);
   const Tensor sum = max.new_empty(max.sizes());
   attend(problem, {by_heads(out[0], shapes.output_layout, a.num_heads), max, sum});
-  if (a.softmax_lse_flag) by_heads(out[1], shapes.lse_layout(), a.num_heads).copy_(max + sum.log());
+  if (!a.softmax_lse_flag) return;
+  // The kernel marks a query that sees no key with plus infinity.
+  by_heads(out[1], shapes.lse_layout(), a.num_heads)
+      .copy_((max + sum.log()).masked_fill_(sum == 0, INFINITY));
 }
 
 Tensor cached_tokens(const Infer& a, const Tensor& whole) {
@@ -240,21 +421,99 @@ Tensor cached_tokens(const Infer& a, const Tensor& whole) {
   return at::cat(read);
 }
 
-const Define<Infer> kInferAttention({
+constexpr const char* kFirstContract = R"(
+    unsupported('anypu lacks quantized queries and results': dequant_scale1, quant_scale1, dequant_scale2,
+                quant_scale2, quant_offset2),
+    unsupported('anypu lacks left padding': query_padding_size, kv_padding_size),
+    unsupported('anypu lacks shared prefixes': key_shared_prefix, value_shared_prefix,
+                actual_shared_prefix_len),
+    query: float, key: query|int8, value: key, query_rope: query, key_rope: query, pse_shift: query,
+    atten_mask: bool|int8|uint8, block_table: int32[sequences, blocks],
+    antiquant_scale: float[2, *steps], antiquant_offset: like(antiquant_scale), key_antiquant_scale: float,
+    key_antiquant_offset: float, value_antiquant_scale: float, value_antiquant_offset: float,
+    sparse_mode = 0|1|2|3|4, inner_precise = 0|1|2|3,
+    antiquant_mode = 0|1, key_antiquant_mode = 0|1|2|3, value_antiquant_mode = 0|1|2|3)";
+
+constexpr const char* kSecondContract = R"(
+    unsupported('anypu lacks quantized queries and results': dequant_scale_query, quant_scale_out,
+                quant_offset_out, quant_scale_p),
+    unsupported('anypu lacks the packed dtypes here': query_dtype, key_dtype, value_dtype, query_rope_dtype,
+                key_rope_dtype, dequant_scale_key_dtype, dequant_scale_value_dtype),
+    query: float, key: query|int8, value: key, query_rope: query, key_rope: query, pse_shift: query,
+    atten_mask: bool|int8|uint8, block_table: int32[sequences, blocks],
+    learnable_sink: float[num_query_heads], out_dtype: query,
+    dequant_scale_key: float, dequant_offset_key: float, dequant_scale_value: float,
+    dequant_offset_value: float, sparse_mode = 0|1|2|3|4, inner_precise = 0|1|2|3,
+    key_quant_mode = 0|1|2|3, value_quant_mode = 0|1|2|3)";
+
+const Define<NpuFusedInferAttentionScore> kInferAttention({
+    .contract = kFirstContract,
+    .prepare = [](const auto& a) { return prepare_infer_attention(first_version(a)); },
+    .facts = [](const auto& a) { return infer_facts(first_version(a)); },
+    .compute = [](const auto& a, Results out) { compute_infer_attention(first_version(a), out); },
+    .picks = [](const auto& a, const Tensor& whole) { return cached_tokens(first_version(a), whole); },
+});
+
+const Define<NpuFusedInferAttentionScoreV2> kInferAttentionV2({
+    .contract = kSecondContract,
+    .prepare = [](const auto& a) { return prepare_infer_attention(second_version(a)); },
+    .facts = [](const auto& a) { return infer_facts(second_version(a)); },
+    .compute = [](const auto& a, Results out) { compute_infer_attention(second_version(a), out); },
+    .picks = [](const auto& a, const Tensor& whole) { return cached_tokens(second_version(a), whole); },
+});
+
+const Define<PrivateNpuFusedInferAttentionScoreGetMaxWorkspace> kInferWorkspace({
+    .contract = kFirstContract,
+    .prepare = [](const auto& a) { return prepare_workspace(first_version(a)); },
+});
+
+const Define<PrivateNpuFusedInferAttentionScoreV2GetMaxWorkspace> kInferWorkspaceV2({
+    .contract = kSecondContract,
+    .prepare = [](const auto& a) { return prepare_workspace(second_version(a)); },
+});
+
+const Define<PrivateNpuFusedInferAttentionScoreInferOutput> kInferOutputs({
+    .contract = "value: float|int8|float8_e4m3fn",
+    .prepare =
+        [](const auto& a) {
+          return prepare_only_outputs({.query = a.query,
+                                       .value = a.value,
+                                       .query_rope = a.query_rope,
+                                       .block_table = a.block_table,
+                                       .num_heads = a.num_heads,
+                                       .num_key_value_heads = a.num_key_value_heads,
+                                       .input_layout = a.input_layout,
+                                       .softmax_lse_flag = a.softmax_lse_flag},
+                                      a.quant_scale2.defined());
+        },
+});
+
+const Define<PrivateNpuFusedInferAttentionScoreV2InferOutput> kInferOutputsV2({
+    .contract = R"(unsupported('anypu lacks the packed dtypes here': query_dtype, value_dtype),
+                   value: float|int8|float8_e4m3fn)",
+    .prepare =
+        [](const auto& a) {
+          return prepare_only_outputs({.query = a.query,
+                                       .value = a.value,
+                                       .query_rope = a.query_rope,
+                                       .block_table = a.block_table,
+                                       .num_heads = a.num_query_heads,
+                                       .num_key_value_heads = a.num_key_value_heads,
+                                       .input_layout = a.input_layout,
+                                       .softmax_lse_flag = a.return_softmax_lse},
+                                      a.quant_scale_out.defined(), a.out_dtype);
+        },
+});
+
+const Define<NpuPromptFlashAttention> kPromptAttention({
     .contract = R"(
-        unsupported('anypu lacks the quantized forms': dequant_scale1, quant_scale1, dequant_scale2,
-                    quant_scale2, quant_offset2, antiquant_scale, antiquant_offset, key_antiquant_scale,
-                    key_antiquant_offset, value_antiquant_scale, value_antiquant_offset),
-        unsupported('anypu lacks left padding': query_padding_size, kv_padding_size),
-        unsupported('anypu lacks shared prefixes': key_shared_prefix, value_shared_prefix,
-                    actual_shared_prefix_len),
-        query: float, key: query, value: query, query_rope: query, key_rope: query, pse_shift: query,
-        atten_mask: bool|int8|uint8, block_table: int32[sequences, blocks],
-        sparse_mode = 0|1|2|3|4, inner_precise = 0|1|2|3)",
-    .prepare = prepare_infer_attention,
-    .facts = infer_facts,
-    .compute = compute_infer_attention,
-    .picks = cached_tokens,
+        unsupported('anypu lacks quantized queries and results': deq_scale1, quant_scale1, deq_scale2,
+                    quant_scale2, quant_offset2),
+        query: float, key: query, value: query, pse_shift: query, atten_mask: bool|int8|uint8,
+        input_layout = 'BSH'|'BSND'|'BNSD'|'BNSD_BSND'|'NSD'|'TND', sparse_mode = 0|1|2|3|4)",
+    .prepare = [](const auto& a) -> Outputs { return {prepare_infer_attention(prompt_version(a))[0]}; },
+    .facts = [](const auto& a) { return infer_facts(prompt_version(a)); },
+    .compute = [](const auto& a, Results out) { compute_infer_attention(prompt_version(a), out); },
 });
 
 }  // namespace

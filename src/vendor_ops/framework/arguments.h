@@ -14,7 +14,7 @@ struct Schema {
   const char* old_names;
   const char* chips;
   const char* elsewhere;
-  // The overload that takes the same arguments, and then `Tensor[] out`.
+  // The overload that takes the same arguments, and then the tensors for the results.
   const Schema* out_form = nullptr;
 };
 

@@ -1,6 +1,7 @@
 #include "vendor_ops/framework/call.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -18,7 +19,10 @@ const c10::IValue& Call::argument(std::string_view name) const { return argument
 
 // By name, since the program may have defined that operator anew.
 Values Call::call(const char* name, const NamedValues& given) const {
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+  const char* dot = std::strchr(name, '.');
+  const auto op = dot == nullptr ? c10::Dispatcher::singleton().findSchemaOrThrow(name, "")
+                                 : c10::Dispatcher::singleton().findSchemaOrThrow(
+                                       std::string(name, dot).c_str(), dot + 1);
   Values stack;
   stack.reserve(op.schema().arguments().size());
   for (const c10::Argument& argument : op.schema().arguments()) {

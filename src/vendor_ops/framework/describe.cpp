@@ -7,15 +7,16 @@ namespace anypu::vendor_ops {
 namespace {
 
 void check_out(const Call& call, const Outputs& outputs) {
-  const auto given = call.arguments[call.overload->out].toListRef();
+  const Overload& overload = *call.overload;
   for (size_t i = 0; i < outputs.size(); ++i) {
     // Callers pass any tensor for a result that they have switched off.
     if (c10::multiply_integers(outputs[i].shape) == 0) continue;
-    const Tensor& tensor = given[i].toTensor();
+    const Tensor& tensor = overload.given_result(call.arguments, i).toTensor();
     const c10::SymIntArrayRef shape = outputs[i].shape;
-    ANYPU_EXPECT(tensor.sym_sizes() == shape && tensor.scalar_type() == outputs[i].dtype, "out[", i,
-                 "] must be ", outputs[i].dtype, shape, ", but is ", tensor.scalar_type(),
-                 tensor.sym_sizes());
+    ANYPU_EXPECT(tensor.sym_sizes() == shape && tensor.scalar_type() == outputs[i].dtype,
+                 overload.name_of(overload.returned[i]),
+                 overload.out == kNoArgument ? "" : c10::str("[", i, "]"), " must be ", outputs[i].dtype,
+                 shape, ", but is ", tensor.scalar_type(), tensor.sym_sizes());
   }
 }
 
@@ -67,7 +68,7 @@ Splits splits_of(const Call& call) {
 c10::Device device_of(const Call& call) {
   for (size_t i = 0; i < call.arguments.size(); ++i) {
     const Tensor tensor = first_tensor(call.arguments[i]);
-    if (tensor.defined() && call.overload->roles[i] != Role::kHost) return tensor.device();
+    if (tensor.defined() && !is_on_host(call.overload->roles[i], tensor)) return tensor.device();
   }
   TORCH_CHECK(false, call.overload->schema.name(), " needs a tensor on the device");
 }

@@ -42,16 +42,18 @@ class Uses {
     if (!call_.overload->definition.picks || !runtime::Runtime::settings().sanitize) return;
     const std::vector<Role>& roles = call_.overload->roles;
     Tensors indices;
+    std::vector<size_t> places;
     for (size_t i = 0; i < roles.size(); ++i) {
-      if (roles[i] == Role::kIndex) indices.push_back(read::tensor(call_, i));
+      if (roles[i] != Role::kIndex && roles[i] != Role::kLengths) continue;
+      const Tensor& index = read::tensor(call_, i);
+      if (!index.defined() || is_on_host(roles[i], index)) continue;
+      indices.push_back(index);
+      places.push_back(i);
     }
-    if (!std::ranges::all_of(indices, &Tensor::defined)) return;
-    const auto pick = [aliased](const Tensor& target, const Tensors& values) {
+    if (indices.empty()) return;
+    const auto pick = [aliased, places](const Tensor& target, const Tensors& values) {
       Call on_host = aliased;
-      auto next = values.begin();
-      for (size_t i = 0; i < on_host.arguments.size(); ++i) {
-        if (on_host.overload->roles[i] == Role::kIndex) on_host.arguments[i] = *next++;
-      }
+      for (size_t i = 0; i < places.size(); ++i) on_host.arguments[places[i]] = values[i];
       return on_host.overload->definition.picks(on_host, target);
     };
     selections_.reserve(accesses.size());
@@ -71,7 +73,7 @@ class Uses {
   void add_argument(int index, const Tensor& tensor) {
     const Overload& overload = *call_.overload;
     const Role role = overload.roles[index];
-    if (role == Role::kHost) {
+    if (is_on_host(role, tensor)) {
       ANYPU_EXPECT(tensor.is_cpu(), overload.name_of(index), " must be a CPU tensor, but is on ",
                    tensor.device());
       return;
@@ -132,6 +134,10 @@ Values launch_call(const Call& call) {
   check_limits(call);
 
   Values results = overload.fills_out() ? Values() : allocate(outputs, device);
+  if (overload.only_allocates()) {
+    npu::count_vendor_operator(overload.schema.name().c_str());
+    return results;
+  }
   for (const c10::IValue& result : results) {
     for_each_tensor(result, [&](const Tensor& tensor) { uses->add_result(tensor); });
   }

@@ -62,7 +62,8 @@ class CallSignature {
 };
 
 bool names_overload(std::string_view cell, const Overload& overload, bool backward) {
-  const std::string_view name = std::string_view(overload.schema.name()).substr(std::size("npu::") - 1);
+  std::string_view name = overload.schema.name();
+  if (name.starts_with("npu::")) name.remove_prefix(std::size("npu::") - 1);
   const std::string& own = overload.schema.overload_name();
   const std::string part = backward ? "backward" : own.empty() ? "default" : own;
   return (cell == name && !backward) || cell == c10::str(name, ".", part);
@@ -127,7 +128,6 @@ Limits read_limits(const Overload& overload) {
   Limits limits;
   if (!npu::chip().is_card()) return limits;
   if (auto missing = missing_kernel(overload)) limits.at_call.push_back(std::move(*missing));
-  if (overload.schema.getNamespace() != "npu") return limits;
   for (const chip::Row& row : rows) {
     for (const bool backward : {false, true}) {
       if (!names_overload(row["operator"], overload, backward)) continue;

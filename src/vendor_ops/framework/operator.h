@@ -70,7 +70,8 @@ struct Operator {
   int64_t (*workspace)(const Arguments&) = nullptr;
 
   // On the stream, with aliases of the tensors. They may read values without making the caller wait, and what
-  // they throw is raised by the next synchronization. An operator has `reference` or `compute`.
+  // they throw is raised by the next synchronization. An operator has `reference` or `compute`. With neither
+  // it only allocates its results, and launches nothing.
 
   // Returns the values of the results, which are then rounded and stored.
   Tensors (*reference)(const Arguments&) = nullptr;
@@ -80,8 +81,8 @@ struct Operator {
   void (*compute)(const Arguments&, Results) = nullptr;
 
   // For the sanitizer: the elements of `whole` that the call uses, where `whole` stands for an argument whose
-  // role is `part` or `lookup`. It may read only the arguments whose role is `index`, and these may be out of
-  // range.
+  // role is `part` or `lookup`. It may read only the arguments whose role is `index` or `lengths`, and these
+  // may be out of range.
   Tensor (*picks)(const Arguments&, const Tensor& whole) = nullptr;
 
   // In place of the work: the operator is no launch of its own, but calls differentiable ones on the device.
@@ -99,8 +100,8 @@ struct Operator {
 
 void add_definition(const Definition& definition);
 
-// A static Define adds its operator when the device is switched on. It also serves an overload with
-// `Tensor[] out` that has no Define of its own.
+// A static Define adds its operator when the device is switched on. It also serves an `out` overload
+// that has no Define of its own.
 template <typename Arguments>
 class Define {
  public:

@@ -13,8 +13,8 @@
 namespace anypu::vendor_ops {
 namespace {
 
-constexpr std::array<std::string_view, 8> kRoleNames{"read",   "write", "update", "part",
-                                                     "lookup", "index", "host",   "group"};
+constexpr std::array<std::string_view, 9> kRoleNames{"read",  "write", "update",  "part", "lookup",
+                                                     "index", "host",  "lengths", "group"};
 
 c10::FunctionSchema parse_schema(std::string_view text) {
   const bool qualified = text.find("::") < text.find('(');
@@ -101,6 +101,10 @@ int Overload::find(std::string_view argument) const {
   const auto& all = schema.arguments();
   const auto found = std::ranges::find(all, argument, &c10::Argument::name);
   return found == all.end() ? kNoArgument : static_cast<int>(found - all.begin());
+}
+
+const c10::IValue& Overload::given_result(const Values& arguments, size_t result) const {
+  return returned[result] == out ? arguments[out].toListRef()[result] : arguments[returned[result]];
 }
 
 const Contract& Overload::contract() const {

@@ -17,10 +17,15 @@ struct Limits;
 inline constexpr int kNoArgument = -1;
 
 // What an operator does with an argument. data/vendor_ops explains them.
-enum class Role { kRead, kWrite, kUpdate, kPart, kLookup, kIndex, kHost, kGroup };
+enum class Role { kRead, kWrite, kUpdate, kPart, kLookup, kIndex, kHost, kLengths, kGroup };
 
 inline bool is_written(Role role) {
   return role == Role::kWrite || role == Role::kUpdate || role == Role::kPart;
+}
+
+// Whether the tensor stays with the caller, and is copied at the call.
+inline bool is_on_host(Role role, const Tensor& tensor) {
+  return role == Role::kHost || (role == Role::kLengths && tensor.is_cpu());
 }
 
 // A row of the table together with its definition. It lasts as long as the process.
@@ -32,6 +37,10 @@ struct Overload {
   const std::string& name_of(int argument) const { return schema.arguments()[argument].name(); }
   // Whether it is the `out` form of the definition's own schema.
   bool fills_out() const { return &row != definition.schema; }
+  // The argument, or the member of `out`, that is this result.
+  const c10::IValue& given_result(const Values& arguments, size_t result) const;
+  // Whether it has no work, so that its results hold no values.
+  bool only_allocates() const { return !definition.reference && !definition.compute && !definition.compose; }
 
   // All are parsed on first use, so that switching on stays quick.
   const Contract& contract() const;

@@ -50,10 +50,8 @@ void run_traceable(const Overload& overload, const c10::OperatorHandle& /*op*/, 
   c10::Dispatcher::singleton().findSchemaOrThrow(overload.traceable->name().c_str(), "").callBoxed(&others);
   auto other = others.begin();
   for (size_t result = 0; result < overload.returned.size(); ++result) {
-    const int argument = overload.returned[result];
-    stack.push_back(argument == kNoArgument    ? *other++
-                    : argument == overload.out ? call.arguments[argument].toListRef()[result]
-                                               : call.arguments[argument]);
+    stack.push_back(overload.returned[result] == kNoArgument ? *other++
+                                                             : overload.given_result(call.arguments, result));
   }
 }
 

@@ -9,7 +9,7 @@ namespace {
 
 c10::IValue kept(const c10::IValue& value, Role role) {
   const auto keep = [&](const Tensor& tensor) {
-    if (role != Role::kHost) return npu::alias_of(tensor);
+    if (!is_on_host(role, tensor)) return npu::alias_of(tensor);
     const npu::KernelScope scope;
     return tensor.clone();
   };
@@ -41,7 +41,7 @@ OperatorWork::OperatorWork(const Call& call, const Outputs& outputs, const Value
     for_each_tensor(result, [&](const Tensor& tensor) { results_.push_back(npu::alias_of(tensor)); });
   }
   for (size_t i = 0; call.overload->fills_out() && i < outputs.size(); ++i) {
-    const Tensor given = call_.arguments[call.overload->out].toListRef()[i].toTensor();
+    const Tensor given = call.overload->given_result(call_.arguments, i).toTensor();
     const auto shape = C10_AS_INTARRAYREF_SLOW(outputs[i].shape);
     // A tensor for a result that is switched off stays as it is.
     results_.push_back(
@@ -98,7 +98,7 @@ std::unique_ptr<npu::Work> OperatorWork::rebound(std::string_view argument, cons
     ANYPU_EXPECT_SUPPORTED(role != Role::kGroup && std::ranges::count(overload.returned, index) == 0,
                            argument, " cannot be changed once the call is made");
     for_each_tensor(value, [&](const Tensor& tensor) {
-      ANYPU_EXPECT(role == Role::kHost ? tensor.is_cpu() : tensor.is_privateuseone(), argument,
+      ANYPU_EXPECT(is_on_host(role, tensor) ? tensor.is_cpu() : tensor.is_privateuseone(), argument,
                    " cannot be on ", tensor.device());
       npu::check_within_storage(tensor, overload.schema.name().c_str());
     });

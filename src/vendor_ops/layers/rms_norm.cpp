@@ -27,6 +27,12 @@ const Define<NpuRmsNorm> kRmsNorm({
     .gradient = "npu_rms_norm_backward(dy=grad[0], rstd=result[1]) -> input, gamma",
 });
 
+const Define<NpuGemmaRmsNorm> kGemmaRmsNorm({
+    .contract = R"(gamma: float[+width], input: float[*rows, *width], split(rows)
+                   -> like(input), float32[*rows, ones(width)])",
+    .reference = [](const auto& a) { return rms_norm(a.input, as_float(a.gamma) + 1, a.epsilon); },
+});
+
 // Not derived, since it must use the `rstd` that it is given.
 const Define<NpuRmsNormBackward> kRmsNormBackward({
     .contract = R"(gamma: float[+width], input: float[*rows, *width], dy: float[*rows, *width],

@@ -6,7 +6,18 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from fused import table
 from fused.samples import SAMPLES, group_of_one
+
+
+def samples_for(series):
+    """The default chip gets all that it can run, and a 950 the rest."""
+
+    def runs_on(name, sample):
+        row = table.ROWS[sample.overload.name]
+        return row["elsewhere"] != "raise" or name in row["chips"].split(",")
+
+    return [s for s in SAMPLES if runs_on(series, s) and (series == "A2" or not runs_on("A2", s))]
 
 
 def tensors_in(values):
@@ -74,9 +85,9 @@ def outcomes(way, samples):
     return found
 
 
-def main(path, *ways):
+def main(path, series, *ways):
     with group_of_one():
-        torch.save({way: outcomes(globals()[way], SAMPLES) for way in ways}, path)
+        torch.save({way: outcomes(globals()[way], samples_for(series)) for way in ways}, path)
 
 
 if __name__ == "__main__":

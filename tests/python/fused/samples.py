@@ -17,6 +17,8 @@ from fused.checking import on_npu
 OPTIONS, SIZES = families.merged("OPTIONS"), families.merged("SIZES")
 # They only raise.
 WITHOUT_STATE = {"npu::npu_apply_adam", "npu::npu_apply_adam_w"}
+UNSAMPLED = {*WITHOUT_STATE, *families.joined("UNSAMPLED")}
+UNSAMPLED |= {overload.name for overload in offered() if overload.only_allocates}
 
 
 class Sample(NamedTuple):
@@ -95,5 +97,5 @@ def group_of_one():
     torch.npu.synchronize()
 
 
-SAMPLES = samples_of(overload for overload in offered() if overload.name not in WITHOUT_STATE)
+SAMPLES = samples_of(overload for overload in offered() if overload.name not in UNSAMPLED)
 NAMES = [sample.name for sample in SAMPLES]

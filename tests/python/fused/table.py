@@ -55,7 +55,7 @@ def line_for(overload):
 def page_with_the_table():
     overloads = {overload.name: overload for overload in C.vendor_ops.overloads()}
     table = "| Operator | Family | Gradients of | Changes | DTensor | Series |\n|---|---|---|---|---|---|\n"
-    table += "".join(line_for(overloads[name]) for name in ROWS if name.startswith("npu::"))
+    table += "".join(line_for(overloads[name]) for name in ROWS if not name.startswith("anypu::"))
     page, count = re.subn(r"(?m)^\| Operator \| Family .*\n(\|.*\n)*", lambda _: table, PAGE.read_text())
     assert count == 1
     return page

@@ -6,33 +6,31 @@ import pytest
 import torch
 
 from fused import crossing
-from fused.samples import SAMPLES, group_of_one
+from fused.samples import group_of_one
 from support import ANYPU, ROOT, run
 
 
-@pytest.fixture(scope="module")
-def expected():
-    with group_of_one():
-        return crossing.outcomes(crossing.eager, SAMPLES)
-
-
 @pytest.mark.parametrize(
-    ("options", "variables", "ways"),
+    ("series", "options", "variables", "ways"),
     [
-        ([], {}, ["eager", "captured", "compiled"]),
-        ([], {"ASCEND_LAUNCH_BLOCKING": "1"}, ["eager", "captured"]),
-        (["--sanitize"], {}, ["watched", "captured"]),
-        (["--shuffle", "5"], {}, ["eager", "captured"]),
+        ("A2", [], {}, ["eager", "captured", "compiled"]),
+        ("A2", [], {"ASCEND_LAUNCH_BLOCKING": "1"}, ["eager", "captured"]),
+        ("A2", ["--sanitize"], {}, ["watched", "captured"]),
+        ("A2", ["--shuffle", "5"], {}, ["eager", "captured"]),
+        ("950", ["--chip", "950", "--sanitize"], {}, ["watched", "captured"]),
     ],
-    ids=["plain", "blocking", "sanitizer", "shuffling"],
+    ids=["plain", "blocking", "sanitizer", "shuffling", "950"],
 )
-def test_every_sample(expected, tmp_path, options, variables, ways):
+def test_every_sample(tmp_path, series, options, variables, ways):
+    samples = crossing.samples_for(series)
+    with group_of_one():
+        expected = crossing.outcomes(crossing.eager, samples)
     path = tmp_path / "outcomes.pt"
-    command = [sys.executable, "-m", "fused.crossing", path, *ways]
+    command = [sys.executable, "-m", "fused.crossing", path, series, *ways]
     run(ANYPU, "run", *options, *command, cwd=ROOT / "tests" / "python", **variables)
     found = torch.load(path)
     for way in ways:
-        for sample, actual, wanted in zip(SAMPLES, found[way], expected, strict=True):
+        for sample, actual, wanted in zip(samples, found[way], expected, strict=True):
             assert any(tensor.any() for tensor in wanted)
             # Inductor computes the composed operators itself.
             exactly = {} if way == "compiled" else {"rtol": 0, "atol": 0}

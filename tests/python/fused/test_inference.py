@@ -6,7 +6,9 @@ import random
 import pytest
 import torch
 
+import torch_npu
 from fused.checking import FLOATS, assert_near, on_npu
+from fused.families.attention import in_second_version, infer_v2
 from support import ROOT, blocked_stream, run_on
 from torch_npu import npu_fused_infer_attention_score as infer
 from torch_npu import npu_scatter_pa_kv_cache as scatter
@@ -28,6 +30,12 @@ def attend(q, k, v, hidden=None, scale=1.0, bias=0):
     return torch.einsum("nij,jnd->ind", scores.softmax(-1).nan_to_num(0), v), scores.logsumexp(-1).T[
         ..., None
     ]
+
+
+def lse_of(parts):
+    """A card marks a query that sees no key with plus infinity."""
+    lse = torch.cat([lse for _, lse in parts]).float()
+    return lse.masked_fill(lse.isinf(), torch.inf)
 
 
 def hidden_by(mode, queries, keys, before, after):
@@ -91,7 +99,7 @@ def test_paged_attention(seed):
     given |= {"num_heads": heads, "num_key_value_heads": key_heads, "pre_tokens": 9, "next_tokens": 1}
     with blocked_stream():
         lengths = torch.tensor(keys)
-        output, lse = infer(
+        output, lse = (infer, infer_v2)[seed % 2](
             **given,
             actual_seq_lengths_kv=lengths,
             input_layout="TND",
@@ -106,7 +114,7 @@ def test_paged_attention(seed):
     ]
     assert output.dtype == dtype
     assert_near(output, torch.cat([part for part, _ in expected]))
-    torch.testing.assert_close(lse.cpu(), torch.cat([part for _, part in expected]).float())
+    torch.testing.assert_close(lse.cpu(), lse_of(expected))
 
 
 def arranged(x, layout):
@@ -159,6 +167,101 @@ def test_a_single_token_ignores_the_mode_and_out_is_filled():
     )
 
 
+@pytest.mark.parametrize("layout", LAYOUTS.split())
+@pytest.mark.parametrize("with_lse", [False, True])
+def test_the_operators_that_only_allocate(layout, with_lse):
+    inputs = layout.partition("_")[0]
+    q, k, v = (arranged(ones(1, 5, heads, width), inputs) for heads, width in ((4, 8), (2, 8), (2, 6)))
+    options = {"num_heads": 4, "num_key_value_heads": 2, "input_layout": layout, "softmax_lse_flag": with_lse}
+    lengths = {"actual_seq_lengths": [5], "actual_seq_lengths_kv": [5]}
+    expected = infer(q, k, v, **options, **lengths)
+    for version, renamed in (("", dict), ("_v2", in_second_version)):
+        name = f"npu_fused_infer_attention_score{version}"
+        out = getattr(torch_npu, f"_{name}_infer_output")(q, v, **renamed(options))
+        given = renamed(options | lengths)
+        workspace = getattr(torch_npu, f"_{name}_get_max_workspace")(q, k, v, **given)
+        assert workspace.dtype == torch.uint8 and workspace.is_npu and workspace.numel() > 0
+        getattr(torch_npu, name).out(q, k, v, **given, workspace=workspace, out=out)
+        torch.testing.assert_close(out, expected, rtol=0, atol=0)
+
+
+def test_asking_for_a_workspace_launches_nothing():
+    x, graph = ones(1, 4, 8), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        torch_npu._npu_fused_infer_attention_score_get_max_workspace(x, x, x)
+        x.neg_()
+    assert len(graph._graph.launches()) == 1
+
+
+@pytest.mark.parametrize("rank", [3, 4, 5])
+@pytest.mark.parametrize(
+    ("mode", "given", "meant"),
+    [
+        (0, (2, 1, 32), (1, 1, 2, 32)),
+        (0, (1,), (1, 1, 1, 1)),
+        (1, (1, 3, 64), (3, 64, 1, 1)),
+        (2, (2,), (1, 1, 2, 1)),
+        (3, (3, 2, 64), None),
+    ],
+)
+def test_an_int8_cache(rank, mode, given, meant):
+    q, codes = torch.randn(3, 4, 1, 32).bfloat16(), torch.randint(-128, 128, (2, 6, 32, 2, 32)).char()
+    table, lengths = torch.randperm(6).view(3, 2).int(), [64, 1, 37]
+    scales, offsets = torch.rand(2, *given) / 64, torch.randn(2, *given) * 9
+    arrange = CACHES[rank] if rank < 5 else lambda x: x.transpose(1, 2)[:, :, None]
+    tensors = on_npu((q, *map(arrange, codes)))
+    options = {"block_table": table.npu(), "actual_seq_lengths_kv": lengths, "input_layout": "BNSD"}
+    options |= {"num_heads": 4, "num_key_value_heads": 2, "block_size": 32}
+
+    def as_meant(steps):
+        return steps.view(meant) if meant else steps.mT[..., None]
+
+    k, v = (
+        (x[table].flatten(1, 2).double() + as_meant(offset)) * as_meant(scale)
+        for x, scale, offset in zip(codes, scales, offsets, strict=True)
+    )
+    expected = [attend(q[b].transpose(0, 1), k[b, :n], v[b, :n])[0] for b, n in enumerate(lengths)]
+    scales, offsets = on_npu((scales, offsets))
+    first, second = {}, {}
+    for name, scale, offset in zip(("key", "value"), scales, offsets, strict=True):
+        first |= {f"{name}_antiquant_scale": scale, f"{name}_antiquant_offset": offset}
+        first |= {f"{name}_antiquant_mode": mode}
+        second |= {
+            f"dequant_scale_{name}": scale,
+            f"dequant_offset_{name}": offset,
+            f"{name}_quant_mode": mode,
+        }
+    calls = [(infer, first), (infer_v2, second)]
+    if mode < 2:
+        calls.append(
+            (infer, {"antiquant_scale": scales, "antiquant_offset": offsets, "antiquant_mode": mode})
+        )
+    for call, steps in calls:
+        assert_near(call(*tensors, **options, **steps)[0], torch.stack(expected).transpose(1, 2))
+
+
+def test_a_sink_takes_a_share_of_each_softmax():
+    (q, k, v), sink = torch.randn(3, 5, 2, 8), torch.randn(2)
+    lengths = {"actual_seq_lengths": [5], "actual_seq_lengths_kv": [5]}
+    output, _ = infer_v2(
+        *on_npu((q, k, v)), learnable_sink=sink.npu(), num_heads=2, input_layout="TND", **lengths
+    )
+    plain, lse = attend(q, k, v)
+    assert_near(output, plain * (lse - sink[:, None]).sigmoid())
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_prompt_attention_looks_ahead_only_without_a_mask(masked):
+    (q, k, v), bias = torch.randn(3, 1, 5, 2, 8), torch.randn(1, 2, 5, 5)
+    given = on_npu({"pse_shift": bias, "atten_mask": torch.zeros(5, 5).bool() if masked else None})
+    output = torch_npu.npu_prompt_flash_attention(
+        *on_npu((q, k, v)), **given, num_heads=2, scale_value=0.3, input_layout="BSND"
+    )
+    assert_near(
+        output[0], attend(q[0], k[0], v[0], hidden_by(2, 5, 5, 0, 0) if masked else None, 0.3, bias[0])[0]
+    )
+
+
 def decode(**options):
     given = {"query": ones(2, 2, 8), "key": ones(4, BLOCK, 16), "value": ones(4, BLOCK, 16), "num_heads": 2}
     given |= {"block_table": ones(2, 2, dtype=torch.int32), "block_size": BLOCK, "input_layout": "TND"}
@@ -193,6 +296,7 @@ def write(slots=(0, 1), **options):
         (lambda: decode(sparse_mode=1, atten_mask=ones(8, 8).bool()), "does not cover"),
         (lambda: decode(sparse_mode=5), "sparse_mode must be"),
         (lambda: decode(quant_scale2=ones(1)), "quantized"),
+        (lambda: decode(key_antiquant_scale=ones(1)), "takes none otherwise"),
         (lambda: decode(out=[ones(2, 2, 8)]), "out must hold 2"),
         (lambda: decode(out=[ones(2, 16), ones(1)]), r"out\[0\] must be"),
         (lambda: write(), "which is the default"),

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_npu
-from fused.checking import FLOATS, assert_near, check, leaf
+from fused.checking import FLOATS, assert_near, check, leaf, on_npu
 from torch_npu.contrib.function import dropout_with_byte_mask
 from torch_npu.contrib.module import DropoutWithByteMask
 
@@ -179,3 +179,36 @@ def test_a_derived_gradient_leaves_the_programs_backward_pass_alone():
     wide = x.detach().cpu().double().requires_grad_()
     assert_near(grad, torch.autograd.grad((wide * (1.702 * wide).sigmoid()).sum(), wide)[0])
     assert direct.equal(grad) and len(saved) == 1
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_gemma_rms_norm(dtype):
+    def formula(x, gamma, epsilon):
+        rstd = (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+        return x * rstd * (1 + gamma), rstd
+
+    check(
+        torch_npu.npu_gemma_rms_norm, formula, torch.randn(3, 5, 24).to(dtype), torch.randn(24).to(dtype), 0.1
+    )
+
+
+def test_matmul_add_keeps_float32():
+    x, weight, total = torch.randn(7, 3).half(), torch.randn(7, 10).half()[:, ::2], torch.randn(3, 5)
+    given = on_npu((x, weight, total))
+    torch_npu._npu_matmul_add_fp32(*given)
+    assert_near(given[2], total + x.double().T @ weight.double())
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize(("left", "right"), [("bmk", "bkn"), ("mbk", "bkn"), ("mbk", "bnk")])
+def test_transposed_product(left, right, parts):
+    def formula(x, weight, **_):
+        product = torch.einsum(f"{left},{right}->mbn", x, weight)
+        return product if parts == 1 else torch.stack(product.flatten(1).chunk(parts, 1))
+
+    sizes = {"b": 4, "m": 3, "k": 16, "n": 5}
+    factors = [torch.randn([sizes[letter] for letter in order]).bfloat16() for order in (left, right)]
+    orders = {"perm_x1": [*map(left.index, "bmk")], "perm_x2": [*map(right.index, "bkn")]}
+    check(torch_npu.npu_transpose_batchmatmul, formula, *factors, **orders, batch_split_factor=parts)
+    with pytest.raises(RuntimeError, match="perm_y must be"):
+        torch_npu.npu_transpose_batchmatmul(*on_npu(factors), **orders, perm_y=[0, 1, 2])

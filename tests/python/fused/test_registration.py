@@ -8,7 +8,7 @@ import torch_npu
 from anypu._integration.vendor_ops import operator_of
 from fused import table
 from fused.checking import on_npu
-from fused.samples import NAMES, SAMPLES, WITHOUT_STATE, group_of_one
+from fused.samples import NAMES, SAMPLES, UNSAMPLED, group_of_one
 from support import blocked_stream
 
 each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=NAMES)
@@ -25,11 +25,12 @@ def ones(*shape, dtype=None, device="npu"):
 
 
 def test_the_registered_schemas_are_the_tables():
-    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("npu::")}
-    assert registered == {name for name in table.ROWS if name.startswith("npu::")}
+    namespaces = ("npu::", "atb::", "_C_ascend::")
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith(namespaces)}
+    assert registered == {name for name in table.ROWS if name.startswith(namespaces)}
     for name, row in table.ROWS.items():
         assert str(operator_of(name)._schema) == str(torch._C.parse_schema(table.qualified(row["schema"])))
-    assert {sample.overload.name for sample in SAMPLES} == table.ROWS.keys() - WITHOUT_STATE
+    assert {sample.overload.name for sample in SAMPLES} == table.ROWS.keys() - UNSAMPLED
 
 
 def test_torch_npu_has_the_packets_themselves():
@@ -38,6 +39,16 @@ def test_torch_npu_has_the_packets_themselves():
     assert names <= set(torch_npu.__all__)
     wrapped = {name for name in names if getattr(torch_npu, name) is not getattr(torch.ops.npu, name)}
     assert wrapped == {"npu_fusion_attention"}
+
+
+def test_each_atb_operator_is_in_one_module():
+    from torch_npu.op_plugin.atb._atb_ops import _register_atb_extensions
+
+    _register_atb_extensions()
+    for name in {name[5:].partition(".")[0] for name in table.ROWS if name.startswith("atb::")}:
+        found = [getattr(module, name) for module in (torch_npu, torch_npu.atb) if hasattr(module, name)]
+        assert found == [getattr(torch.ops.atb, name)]
+    assert hasattr(torch_npu, "_npu_matmul_add_fp32") and not hasattr(torch_npu.atb, "npu_rms_norm")
 
 
 def test_the_page_lists_the_table():

@@ -14,7 +14,7 @@ _native.npu.enable({})
 
 from anypu._integration import startup as _startup  # noqa: E402
 
-from . import _C, _operators, contrib, distributed, npu, optim, profiler, utils, version  # noqa: E402
+from . import _C, _operators, atb, contrib, distributed, npu, op_plugin, optim, profiler, utils, version  # noqa: E402
 from ._dtypes import *  # noqa: E402, F403
 from ._numerics import HiFloat8Tensor, matmul_checksum  # noqa: E402
 from ._numerics import monitor_if_asked as _monitor_if_asked  # noqa: E402
@@ -36,6 +36,7 @@ __all__ = [
     "_C",
     "Format",
     "HiFloat8Tensor",
+    "atb",
     "contrib",
     "distributed",
     "empty_with_format",
@@ -47,6 +48,7 @@ __all__ = [
     "npu_change_data_ptr",
     "npu_format_cast",
     "npu_format_cast_",
+    "op_plugin",
     "optim",
     "profiler",
     "utils",

@@ -1,4 +1,7 @@
-"""Makes each `torch.ops.npu.NAME` available as `torch_npu.NAME`, those that other libraries add included."""
+"""Makes each `torch.ops.npu.NAME` available as `torch_npu.NAME`, those that other libraries add included.
+
+The operators of `torch.ops.atb` are there too, except for those of `torch_npu.atb`.
+"""
 
 from typing import Any
 
@@ -6,6 +9,13 @@ import torch
 
 # Its place among the arguments of npu_fusion_attention.
 _KEEP_PROB = 9
+_PRIVATE_IN_ATB_MODULE = (
+    "_npu_flash_attention_prefix_v2",
+    "_npu_flash_attention_v2",
+    "_npu_multi_head_latent_attention_get_workspace",
+    "_npu_paged_attention_v2",
+    "_npu_paged_attention_v2_get_workspace",
+)
 
 
 def names() -> list[str]:
@@ -14,12 +24,21 @@ def names() -> list[str]:
     return sorted({name.removeprefix("npu::") for name in qualified if name.startswith("npu::")})
 
 
+def is_in_atb_module(name: str) -> bool:
+    return name.startswith("npu_") or name in _PRIVATE_IN_ATB_MODULE
+
+
 def find(name: str) -> Any:
-    if not name.startswith("__") and (schemas := torch._C._jit_get_schemas_for_operator(f"npu::{name}")):
-        operator = getattr(torch.ops.npu, name)
-        operator.__doc__ = "\n".join([*map(str, schemas), "", "See anypu's docs/fused-operators.md."])
-        return operator
-    message = f"module 'torch_npu' has no attribute '{name}'"
+    return find_in("torch_npu", name, ["npu"] if is_in_atb_module(name) else ["npu", "atb"])
+
+
+def find_in(module: str, name: str, namespaces: list[str]) -> Any:
+    for namespace in [] if name.startswith("__") else namespaces:
+        if schemas := torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}"):
+            operator = getattr(getattr(torch.ops, namespace), name)
+            operator.__doc__ = "\n".join([*map(str, schemas), "", "See anypu's docs/fused-operators.md."])
+            return operator
+    message = f"module '{module}' has no attribute '{name}'"
     if name.lstrip("_").startswith("npu_"):
         message += ": anypu lacks this operator. docs/fused-operators.md shows how to supply one."
     raise AttributeError(message)

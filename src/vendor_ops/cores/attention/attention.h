@@ -11,6 +11,12 @@ namespace anypu::vendor_ops::attention {
 
 using at::Tensor;
 
+// Turns stored keys or values into (stored + offset) * scale. Both are [sequences, heads, length, width],
+// where any may be 1 to broadcast, and either may be undefined.
+struct Dequantization {
+  Tensor scale, offset;
+};
+
 struct Problem {
   // The query may have several heads for each of the key's.
   Tensor query, key, value;
@@ -22,6 +28,8 @@ struct Problem {
   // With it, the batch of the keys and values is the blocks of a cache, and their width may have two
   // dimensions. Each row lists the blocks of one sequence. Forward only.
   Tensor block_table;
+  // Forward only.
+  Dequantization key_steps, value_steps;
 
   // These two are [queries, keys], or have four dimensions. Any but the last may be 1 to broadcast, and the
   // last two may be larger than a sequence. Nonzero in the mask hides a key.

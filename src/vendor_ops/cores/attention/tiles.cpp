@@ -38,7 +38,8 @@ Tensor blocks_of(const Problem& problem, const Sequence& sequence) {
 }
 
 // The job's keys or values in float32, with a head for each of its query heads.
-Tensor for_each_head(const Tiling& tiling, const Job& job, const Tensor& tensor) {
+Tensor for_each_head(const Tiling& tiling, const Job& job, const Tensor& tensor,
+                     const Dequantization& steps = {}) {
   const Sequence& sequence = job.sequence;
   const int64_t group = tiling.problem.query.size(1) / tensor.size(1);
   const int64_t first = job.first_head / group;
@@ -49,6 +50,13 @@ Tensor for_each_head(const Tiling& tiling, const Job& job, const Tensor& tensor)
   } else {
     own = own[sequence.batch].narrow(1, sequence.first_key, sequence.keys);
   }
+  const auto own_part = [&](const Tensor& all) {
+    Tensor part = all[all.size(0) == 1 ? 0 : sequence.index];
+    if (part.size(0) > 1) part = part.narrow(0, first, count);
+    return part.size(1) > 1 ? part.narrow(1, 0, sequence.keys) : part;
+  };
+  if (steps.offset.defined()) own = as_float(own) + own_part(steps.offset);
+  if (steps.scale.defined()) own = as_float(own) * own_part(steps.scale);
   if (count == job.heads) return dense_float_copy(own);
   const Tensor heads = at::arange(job.first_head, job.first_head + job.heads, own.options().dtype(at::kLong));
   return as_float(own.index_select(0, heads.floor_divide_(group).sub_(first)));
@@ -56,7 +64,7 @@ Tensor for_each_head(const Tiling& tiling, const Job& job, const Tensor& tensor)
 
 Tensor whole_keys(const Tiling& tiling, const Job& job) {
   const Problem& problem = tiling.problem;
-  const Tensor key = for_each_head(tiling, job, problem.key);
+  const Tensor key = for_each_head(tiling, job, problem.key, problem.key_steps);
   return problem.key_tail.defined() ? at::cat({key, for_each_head(tiling, job, problem.key_tail)}, 2) : key;
 }
 
@@ -102,7 +110,7 @@ Scores::Scores(const Tiling& tiling, int64_t index)
       query(dense_float_copy(job.queries_in(tiling.problem.query))
                 .mul_(tiling.problem.scale * std::numbers::log2e)),
       key(whole_keys(tiling, job)),
-      value(for_each_head(tiling, job, tiling.problem.value)),
+      value(for_each_head(tiling, job, tiling.problem.value, tiling.problem.value_steps)),
       tiling_(tiling),
       index_(index) {}
 

@@ -2,6 +2,7 @@
 
 OPTIONS, SIZES   What a contract leaves open in a sample: options without a default, and restricted sizes
 written_by_hand  Yields names and arguments, for operators whose results follow from more than a contract says
+UNSAMPLED        Operators that the tests of all cannot call, such as one that waits. Each has its own test
 SPLITS           How many ways there are to split each of an operator's samples among ranks
 CASES            A call that crosses a limit and one that comes close. The key is the row's first operator and
                  its name, and then the series where rows differ

@@ -34,6 +34,21 @@ SPLITS = {
 }
 
 
+def in_second_version(arguments):
+    renamed = {
+        "actual_seq_lengths": "actual_seq_qlen",
+        "actual_seq_lengths_kv": "actual_seq_kvlen",
+        "num_heads": "num_query_heads",
+        "scale": "softmax_scale",
+        "softmax_lse_flag": "return_softmax_lse",
+    }
+    return {renamed.get(name, name): value for name, value in arguments.items()}
+
+
+def infer_v2(*tensors, **options):
+    return ops.npu_fused_infer_attention_score_v2(*tensors, **in_second_version(options))
+
+
 def written_by_hand():
     r = torch.randn
     heads = {"query": r(2, 6, 4, 8), "key": r(2, 6, 2, 8), "value": r(2, 6, 2, 8)}
@@ -50,6 +65,11 @@ def written_by_hand():
     paged |= {"num_heads": 4, "num_key_value_heads": 2, "softmax_lse_flag": True}
     yield "npu_fused_infer_attention_score", paged
     yield "npu_fused_infer_attention_score.out", paged | {"out": [r(4, 4, 8), r(4, 4, 1)]}
+    second = in_second_version(paged)
+    yield "npu_fused_infer_attention_score_v2", second | {"learnable_sink": r(4)}
+    yield "npu_fused_infer_attention_score_v2.out", second | {"out": [r(4, 4, 8), r(4, 4, 1)]}
+    options = {"num_heads": 4, "num_key_value_heads": 2, "input_layout": "BSND"}
+    yield "npu_prompt_flash_attention", heads | options | {"atten_mask": causal["atten_mask"]}
 
 
 def attend(width=16, value_width=None, mask=None, **options):
@@ -79,21 +99,21 @@ def learn_through_attention(bias):
     y.backward(y.detach())
 
 
-def infer(width=64, heads=2, queries=2, dtype=f16, rope=None, block=None, layout="BNSD"):
+def infer(width=64, heads=2, queries=2, dtype=f16, rope=None, block=None, layout="BNSD", operator=None):
     query, key = ones(1, heads, queries, width, dtype=dtype), ones(1, 1, block or 4, width, dtype=dtype)
     options = {"num_heads": heads, "num_key_value_heads": 1, "input_layout": layout}
     if rope:
         options |= {"query_rope": ones(1, heads, queries, rope), "key_rope": ones(1, 1, 4, rope)}
     if block:
         options |= {"block_table": numbers([[0]], i32), "block_size": block, "actual_seq_lengths_kv": [4]}
-    return ops.npu_fused_infer_attention_score(query, key, key, **options)
+    return (operator or ops.npu_fused_infer_attention_score)(query, key, key, **options)
 
 
-def infer_packed(width, mode=3):
+def infer_packed(width, mode=3, operator=None, **options):
     x, mask = ones(4, 1, width), ones(2048, 2048, dtype=torch.bool)
     lengths = {"actual_seq_lengths": [4], "actual_seq_lengths_kv": [4]}
-    return ops.npu_fused_infer_attention_score(
-        x, x, x, atten_mask=mask, input_layout="TND", sparse_mode=mode, **lengths
+    return (operator or ops.npu_fused_infer_attention_score)(
+        x, x, x, atten_mask=mask, input_layout="TND", sparse_mode=mode, **lengths, **options
     )
 
 
@@ -145,6 +165,27 @@ CASES = {
     "npu_fused_infer_attention_score heads": vary(infer, "heads", 65, 64),
     "npu_fused_infer_attention_score long-mask": vary(infer_masked, "slots", 640, 512),
     "npu_fused_infer_attention_score one-query": vary(infer, "queries", 1, 2, layout="BNSD_BSND"),
+    "npu_fused_infer_attention_score_v2 float32": vary(infer, "dtype", f32, bf16, operator=infer_v2),
+    "npu_fused_infer_attention_score_v2 width": vary(infer, "width", 576, 512, operator=infer_v2),
+    "npu_fused_infer_attention_score_v2 packed-width": vary(
+        infer_packed, "mode", 2, 3, width=256, operator=infer_v2
+    ),
+    "npu_fused_infer_attention_score_v2 rope": vary(infer, "rope", 32, 64, width=128, operator=infer_v2),
+    "npu_fused_infer_attention_score_v2 latent-heads": vary(
+        infer, "heads", 20, 16, width=512, rope=64, operator=infer_v2
+    ),
+    "npu_fused_infer_attention_score_v2 large-blocks": vary(infer, "block", 1152, 512, operator=infer_v2),
+    "npu_fused_infer_attention_score_v2 sink": lazily(
+        infer_packed,
+        "learnable_sink",
+        lambda: ones(1),
+        lambda: ones(1, dtype=bf16),
+        width=64,
+        operator=infer_v2,
+    ),
+    "npu_prompt_flash_attention float32": with_value(
+        lambda dtype: ops.npu_prompt_flash_attention(*ones(3, 1, 2, 16, dtype=dtype)), f32, f16
+    ),
     "npu_scatter_pa_kv_cache dtype": vary(scatter, "dtype", f32, torch.int8),
     "npu_scatter_pa_kv_cache tokens": vary(scatter, "tokens", 3, 2),
 }

@@ -1,3 +1,5 @@
+import torch
+
 from fused.calls import GROUP, bf16, f16, f32, i32, i64, numbers, ones, ops, pair, vary, with_value
 
 OPTIONS = {
@@ -5,12 +7,23 @@ OPTIONS = {
 }
 SPLITS = {
     **dict.fromkeys(["fast_gelu", "npu_fast_gelu", "npu_fast_gelu_backward"], (2,)),
-    **dict.fromkeys(["npu_rms_norm", "npu_rms_norm_backward", "npu_add_rms_norm"], (2,)),
+    **dict.fromkeys(
+        ["npu_rms_norm", "npu_rms_norm_backward", "npu_add_rms_norm", "npu_gemma_rms_norm"], (2,)
+    ),
     **dict.fromkeys(["npu_swiglu", "npu_swiglu_backward", "npu_geglu", "npu_geglu_grad"], (4,)),
     **dict.fromkeys(["npu_cross_entropy_loss", "npu_cross_entropy_loss_backward"], (1, 0, 1)),
     "npu_rotary_mul": (2, 2),
     "npu_rotary_mul_backward": (2,),
 }
+
+
+def written_by_hand():
+    factors = {"input": torch.randn(3, 4, 16), "weight": torch.randn(4, 16, 32)}
+    yield "npu_transpose_batchmatmul", factors | {"perm_x1": [1, 0, 2], "batch_split_factor": 2}
+
+
+def product(inner=16, columns=16, **options):
+    return ops.npu_transpose_batchmatmul(ones(1, 1, inner), ones(1, inner, columns), **options)
 
 
 def norm(shape=(2, 16), dtype=f16, gamma=None, epsilon=1e-6):
@@ -47,6 +60,14 @@ def entropy_backward(grad=f16, **options):
 
 
 CASES = {
+    "npu_gemma_rms_norm gamma": with_value(
+        lambda dtype: ops.npu_gemma_rms_norm(ones(2, 16), ones(16, dtype=dtype)), f32, f16
+    ),
+    "npu_transpose_batchmatmul sizes": vary(product, "columns", 65536, 65520),
+    "npu_transpose_batchmatmul turned-weight": vary(
+        product, "perm_x1", [0, 1, 2], [1, 0, 2], perm_x2=[0, 2, 1]
+    ),
+    "npu_transpose_batchmatmul alignment": vary(product, "inner", 24, 32),
     "npu_rms_norm gamma": vary(norm, "gamma", bf16, f32),
     "npu_rms_norm gamma 310P": vary(norm, "gamma", f32, f16),
     "npu_rms_norm epsilon": vary(norm, "epsilon", -1e-6, 0.0),

@@ -1,0 +1,1 @@
+from . import _atb_ops  # noqa: F401
