@@ -64,6 +64,10 @@ Tensor combine(const Tensor& rows, const Tensor& row_of, const Tensor& weights) 
   return total;
 }
 
+Tensor combine_present(const Tensor& rows, const Tensor& row_of, const Tensor& weights) {
+  return combine(at::cat({rows.new_zeros({1, rows.size(1)}), rows}), row_of + 1, weights);
+}
+
 CombineGradients combine_backward(const Tensor& grad, const Tensor& rows, int64_t count, const Tensor& row_of,
                                   const Tensor& weights) {
   const Tensor wide = as_float(grad);

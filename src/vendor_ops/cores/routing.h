@@ -23,11 +23,14 @@ struct Assignment {
 Assignment assign_rows(const at::Tensor& experts, int64_t first, int64_t end,
                        std::optional<int64_t> capacity);
 
-// In these two, `row_of` is [tokens, choices], and a row beyond the `count` that exist was dropped and counts
-// as zeros. `weights` has the shape of `row_of`, or is undefined. The results are float32.
+// In these three, `row_of` is [tokens, choices], and a row beyond the `count` that exist was dropped and
+// counts as zeros. `weights` has the shape of `row_of`, or is undefined. The results are float32.
 
 // Each token's weighted sum over its rows.
 at::Tensor combine(const at::Tensor& rows, const at::Tensor& row_of, const at::Tensor& weights);
+
+// The same where -1 marks a dropped row. The caller has checked the others.
+at::Tensor combine_present(const at::Tensor& rows, const at::Tensor& row_of, const at::Tensor& weights);
 
 struct CombineGradients {
   at::Tensor rows, weights;

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/constant_pad_nd.h>
 
-#include "vendor_ops/cores/quantization.h"
+#include "vendor_ops/cores/codes.h"
 #include "vendor_ops/optimizer/schemas.h"
 
 namespace anypu::vendor_ops {
@@ -19,7 +19,7 @@ const Define<NpuSignBitsPack> kSignBitsPack({
                 Sizes& sizes) { sizes.set("bytes", per_row((sizes["signs"] + 7) / 8, a.size)); },
     .reference = [](const auto& a) -> Tensors {
       const Tensor bytes =
-          quantization::pack(at::constant_pad_nd(a.input >= 0, {0, -a.input.numel() & 7}), 1);
+          codes::pack(at::constant_pad_nd(a.input >= 0, {0, -a.input.numel() & 7}), 1);
       return {bytes.view({a.size, bytes.numel() / a.size})};
     },
 });
@@ -28,7 +28,7 @@ const Define<NpuSignBitsUnpack> kSignBitsUnpack({
     .contract = "input: uint8[bytes], dtype: float32|float16 -> dtype[size, signs]",
     .check = [](const auto& a, Sizes& sizes) { sizes.set("signs", per_row(sizes["bytes"] * 8, a.size)); },
     .reference = [](const auto& a) -> Tensors {
-      const Tensor signs = quantization::unpack(a.input, 1).to(at::kChar).mul_(2).sub_(1);
+      const Tensor signs = codes::unpack(a.input, 1).to(at::kChar).mul_(2).sub_(1);
       return {signs.view({a.size, signs.numel() / a.size})};
     },
 });
