@@ -11,7 +11,7 @@ namespace {
 struct CodeInfo {
   std::string file;
   std::string function;
-  // PyTorch's or ours.
+  // PyTorch's, Triton's or ours.
   bool in_library;
   std::unordered_map<int, const char*> lines;
 };
@@ -32,7 +32,8 @@ CodeInfo& info_of(PyFrameObject* frame) {
 
   CodeInfo info{printable(code.attr("co_filename")), printable(code.attr("co_name"))};
   info.in_library = info.file.starts_with(folder_of("torch")) || info.file.starts_with(folder_of("anypu")) ||
-                    info.file.ends_with("/contextlib.py");
+                    info.file.ends_with("/contextlib.py") || info.file.ends_with("/triton/runtime/jit.py") ||
+                    info.file.ends_with("/triton/runtime/autotuner.py");
   return known.emplace(code.release().ptr(), std::move(info)).first->second;
 }
 

@@ -36,6 +36,22 @@ DYNAMO_PATCHES = [
 ]
 
 
+def _trace_triton_kernels(builder: ModuleType) -> None:
+    from unittest import mock
+
+    original = builder.VariableBuilder._wrap
+
+    def wrap(self: Any, value: Any) -> Any:
+        # Inductor would compile the kernel, so for it the graph breaks at the launch.
+        is_kernel = type(value).__module__.startswith("triton.runtime.")
+        if not is_kernel or getattr(self.tx.output.compiler_fn, "_compiler_name", "") == "inductor":
+            return original(self, value)
+        with mock.patch("torch.utils._triton.has_triton", lambda: True):
+            return original(self, value)
+
+    builder.VariableBuilder._wrap = wrap
+
+
 def _schedule_like_the_cpu(scheduler: ModuleType) -> None:
     is_cpu = scheduler.BaseSchedulerNode.is_cpu
     scheduler.BaseSchedulerNode.is_cpu = lambda node: (
@@ -108,6 +124,12 @@ def _find_positions_eagerly(graph: ModuleType) -> None:
 
 # For the C++ kernels that Inductor generates while the device computes on the CPU.
 HOST_INDUCTOR_PATCHES = [
+    Patch(
+        "torch._dynamo.variables.builder",
+        "VariableBuilder._wrap",
+        "Dynamo knows a Triton kernel only if one of the devices on a fixed list is available.",
+        _trace_triton_kernels,
+    ),
     Patch(
         "torch._inductor.scheduler",
         "BaseSchedulerNode.is_cpu",

@@ -15,7 +15,7 @@ from torch_npu.npu._format import Format
 from torch_npu.profiler import _step_times
 from torch_npu.utils.storage import _rebuild_npu_tensor
 
-from . import vendor_ops
+from . import substitutes, vendor_ops
 from .compiler_patches import DYNAMO_PATCHES, HOST_INDUCTOR_PATCHES
 from .failures import watch_workers
 from .gpu_patches import GPU_PATCHES
@@ -43,6 +43,14 @@ _EXTENSIONS = [
 ]
 
 
+_TRITON = Patch(
+    "triton",
+    "",
+    "Triton must know the device, and launch users' kernels on it.",
+    lambda triton: triton and _load("interpreter").attach(triton),
+)
+
+
 def register(device_module: ModuleType) -> None:
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", device_module)
@@ -52,9 +60,10 @@ def register(device_module: ModuleType) -> None:
             sys.modules[name.replace("torch_npu", "torch", 1)] = module
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.serialization.add_safe_globals([_rebuild_npu_tensor, Format])
-    for_executor = HOST_INDUCTOR_PATCHES if C.npu.memory_is_on_host() else GPU_PATCHES
+    for_executor = [*HOST_INDUCTOR_PATCHES, _TRITON] if C.npu.memory_is_on_host() else GPU_PATCHES
     apply_patches(_EXTENSIONS + PATCHES + OLD_RELEASE_PATCHES + DYNAMO_PATCHES + for_executor)
     vendor_ops.allow_host_tensors_in_traces()
+    substitutes.offer()
     _logging.configure()
     _step_times.start_if_asked()
     atexit.register(_prepare_exit)

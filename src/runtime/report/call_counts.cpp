@@ -79,14 +79,14 @@ CallCounts::Counter& CallCounts::find_counter(CallKind kind, const char* operati
   counter.kind = kind;
   counter.operation = operation;
   counter.line = line;
-  counter.is_kernel = kind != CallKind::kCollective && !only_moves_data(operation);
-  counter.is_layer = belongs_to_a_layer(operation);
+  counter.is_kernel = kind < CallKind::kCollective && !only_moves_data(operation);
+  counter.is_layer = kind != CallKind::kSubstitute && belongs_to_a_layer(operation);
   return counter;
 }
 
 void CallCounts::add_to(Totals& totals, const Counter& counter, int64_t count) const {
   totals.calls[{counter.kind, counter.operation, counter.line, *counter.line != '\0' ? test_ : ""}] += count;
-  if (!test_.empty()) totals.by_test[test_] += count;
+  if (!test_.empty() && counter.kind != CallKind::kSubstitute) totals.by_test[test_] += count;
 }
 
 void CallCounts::settle() {

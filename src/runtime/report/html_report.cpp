@@ -102,6 +102,20 @@ void show_calls(std::ostream& page, const Overview& overview) {
   page << "</table></details>\n";
 }
 
+void show_substitutes(std::ostream& page, const Overview& overview) {
+  if (overview.substitutes.empty()) return;
+  page << element("h2", "Substitutes") << element("p", kSubstitutesMeaning, "note")
+       << "\n<table>\n<tr><th>Substitute</th><th>Ran</th><th class=\"number\">Calls</th>"
+       << "<th>Not tested</th></tr>\n";
+  for (const auto& [name, use] : overview.substitutes) {
+    page << "<tr><td>" << element("code", name) << "</td><td>";
+    for (const std::string& function : use.functions) page << element("code", function) << "<br>";
+    page << "</td>" << element("td", with_commas(use.count), "number") << element("td", use.untested)
+         << "</tr>\n";
+  }
+  page << "</table>\n";
+}
+
 void show_chart(std::ostream& page, const Overview::Memory& memory) {
   constexpr int kLeft = 90, kRight = 980, kTop = 15, kBottom = 150;
   // A job far below the capacity would be a flat line, so then the axis follows the job.
@@ -156,6 +170,7 @@ std::string html_report(const Overview& overview, std::string_view json) {
   for (const LevelText& text : kLevelTexts)
     show_items(page, overview, text.title, overview.open_items(text.level));
   show_items(page, overview, "Accepted", overview.exempt_items());
+  show_substitutes(page, overview);
   show_calls(page, overview);
   show_memory(page, overview);
   page << "<script id=\"data\" type=\"application/json\">\n" << json << "</script>\n</html>\n";

@@ -113,6 +113,21 @@ void write_calls(std::ostream& out, const Overview& overview) {
   write_rest(out << '\n', std::ssize(overview.placed_calls));
 }
 
+void write_substitutes(std::ostream& out, const Overview& overview) {
+  constexpr size_t kMostFunctions = 8;
+  if (overview.substitutes.empty()) return;
+  out << "## Substitutes\n\n"
+      << kSubstitutesMeaning << "\n\n| Substitute | Ran | Calls | Not tested |\n|---|---|--:|---|\n";
+  for (const auto& [name, use] : overview.substitutes) {
+    std::vector<std::string> functions;
+    functions.reserve(use.functions.size());
+    for (const std::string& function : use.functions) functions.push_back(code_cell(function));
+    out << "| " << code_cell(name) << " | " << first_few(functions, kMostFunctions) << " | "
+        << with_commas(use.count) << " | " << as_markdown(use.untested) << " |\n";
+  }
+  out << '\n';
+}
+
 }  // namespace
 
 std::string markdown_report(const Overview& overview) {
@@ -128,6 +143,7 @@ std::string markdown_report(const Overview& overview) {
   for (const std::string& caveat : overview.caveats()) out << as_markdown(caveat) << '\n';
   out << '\n';
   write_findings(out, overview);
+  write_substitutes(out, overview);
   write_calls(out, overview);
   if (!overview.memory.empty()) out << "## Memory\n\n";
   for (const auto& [rank_and_device, memory] : overview.memory)

@@ -88,6 +88,12 @@ void add_calls(Overview& overview, const Json& process) {
     if (!json["test"].text().empty()) calls.tests.insert(json["test"].text());
   }
   for (const Json& json : process["tests"].items()) overview.tests.insert(json["test"].text());
+  for (const Json& json : process["substitutes"].items()) {
+    Overview::SubstituteUse& use = overview.substitutes[json["substitute"].text()];
+    use.count += json["count"].number();
+    use.functions.emplace(without_namespace(json["operator"].text()));
+    use.untested = json["untested"].text();
+  }
 }
 
 void add_memory(Overview& overview, const Json& process) {

@@ -31,6 +31,11 @@ struct Overview {
     int64_t count = 0;
     std::set<std::string> tests;
   };
+  struct SubstituteUse {
+    int64_t count = 0;
+    std::set<std::string> functions;
+    std::string untested;
+  };
   struct Memory {
     int64_t capacity = 0;
     MemorySample peak{};
@@ -67,6 +72,7 @@ struct Overview {
   // The vendor's operators and the collectives, by name and place.
   std::map<std::pair<std::string, std::string>, Calls> placed_calls;
   std::map<std::string, int64_t> pytorch_calls;
+  std::map<std::string, SubstituteUse> substitutes;
   // By rank and device, of the process that reserved most.
   std::map<std::pair<int64_t, int64_t>, Memory> memory;
 };
@@ -82,6 +88,9 @@ inline constexpr std::array kLevelTexts{
     LevelText{Level::kSlow, "Slow", "A card runs it slowly."},
     LevelText{Level::kDoubtful, "Doubtful", "A card may refuse it."},
 };
+
+inline constexpr std::string_view kSubstitutesMeaning =
+    "anypu supplied these in the place of parts that need the vendor's toolkit.";
 
 std::string_view exemption_text(Exemption exemption);
 // "Rank 0, npu:0: at most ..."

@@ -1,10 +1,12 @@
 #include "runtime/report/report.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/text.h"
 #include "runtime/report/call_counts.h"
 #include "runtime/report/report_file.h"
+#include "runtime/report/substitutes.h"
 #include "runtime/report/waits.h"
 #include "runtime/report/wording.h"
 #include "runtime/settings/source_place.h"
@@ -57,8 +59,11 @@ Json memory_json(int device, const std::vector<MemorySample>& samples) {
 
 void add_calls_json(Json& process) {
   const CallCounts::Totals totals = CallCounts::of_process().totals();
-  Json::Array calls, tests;
+  Json::Array calls, tests, substitutes;
+  std::map<std::string, int64_t> substituted;
   for (const auto& [key, count] : totals.calls) {
+    if (substitute_of(key.operation) != nullptr) substituted[key.operation] += count;
+    if (key.kind == CallKind::kSubstitute) continue;
     calls.push_back(Json::object({{"operator", key.operation},
                                   {"kind", call_kind_name(key.kind)},
                                   {"line", key.line},
@@ -67,8 +72,16 @@ void add_calls_json(Json& process) {
   }
   for (const auto& [test, count] : totals.by_test)
     tests.push_back(Json::object({{"test", test}, {"count", count}}));
+  for (const auto& [operation, count] : substituted) {
+    const Substitute& substitute = *substitute_of(operation);
+    substitutes.push_back(Json::object({{"substitute", substitute.name},
+                                        {"operator", operation},
+                                        {"count", count},
+                                        {"untested", substitute.untested}}));
+  }
   process.add("calls", std::move(calls));
   process.add("tests", std::move(tests));
+  process.add("substitutes", std::move(substitutes));
 }
 
 }  // namespace
@@ -170,11 +183,17 @@ std::string Report::summary() const {
   for (const auto& [level, lines] : by_level) levels.push_back(figure(level_name(level), lines, is_card));
   if (accepted > 0) levels.push_back(figure("accepted", accepted, true));
   int64_t calls = 0;
-  for (const auto& [key, count] : CallCounts::of_process().totals().calls) calls += count;
+  std::set<std::string> substitutes;
+  for (const auto& [key, count] : CallCounts::of_process().totals().calls) {
+    if (key.kind != CallKind::kSubstitute) calls += count;
+    if (const Substitute* substitute = substitute_of(key.operation)) substitutes.emplace(substitute->name);
+  }
+  const std::vector names(substitutes.begin(), substitutes.end());
   return "anypu: rank " + std::to_string(rank_of_process()) +
          ", lines with findings: " + first_few(rules, rules.size()) +
          "; by level: " + first_few(levels, levels.size()) + "; " + counted(calls, "call") +
-         "; peak memory " + format_size(peak.reserved) + " of " + format_size(settings_.capacity()) +
+         (names.empty() ? "" : "; substitutes: " + first_few(names, names.size())) + "; peak memory " +
+         format_size(peak.reserved) + " of " + format_size(settings_.capacity()) +
          ". Report: " + first_few(settings_.reports, settings_.reports.size());
 }
 

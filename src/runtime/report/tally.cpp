@@ -10,13 +10,14 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "runtime/report/substitutes.h"
 #include "runtime/report/wording.h"
 #include "runtime/settings/finding.h"
 
 namespace anypu::runtime {
 namespace {
 
-constexpr std::array<std::string_view, 3> kCallKindNames{"pytorch", "vendor", "collective"};
+constexpr std::array<std::string_view, 4> kCallKindNames{"pytorch", "vendor", "collective", "substitute"};
 constexpr std::string_view kAnyOperator = "any";
 
 // People copy the name from the call.
@@ -84,7 +85,8 @@ std::string Tally::list_of(CallKind kind) const {
   constexpr size_t kMostNames = 6;
   std::vector<std::pair<int64_t, std::string_view>> most_called;
   for (const auto& [key, count] : calls_) {
-    if (key.first == kind) most_called.emplace_back(-count, without_namespace(key.second));
+    if (key.first == kind && substitute_of(key.second) == nullptr)
+      most_called.emplace_back(-count, without_namespace(key.second));
   }
   std::ranges::sort(most_called);
   std::vector<std::string> names;
@@ -94,24 +96,39 @@ std::string Tally::list_of(CallKind kind) const {
   return names.empty() ? "none" : first_few(names, kMostNames);
 }
 
+std::string Tally::list_of_substitutes() const {
+  std::map<std::string_view, int64_t> totals;
+  for (const auto& [key, count] : calls_) {
+    if (const Substitute* substitute = substitute_of(key.second)) totals[substitute->name] += count;
+  }
+  std::vector<std::string> names;
+  names.reserve(totals.size());
+  for (const auto& [name, count] : totals)
+    names.push_back(std::string(name) + " (" + with_commas(count) + ")");
+  return names.empty() ? "" : "; substitutes: " + first_few(names, names.size());
+}
+
 std::string Tally::summary(int64_t tests) const {
   int64_t total = 0;
-  for (const auto& [key, count] : calls_) total += count;
-  if (total == 0) return "nothing ran on the npu device.";
+  for (const auto& [key, count] : calls_) total += key.first == CallKind::kSubstitute ? 0 : count;
+  if (total == 0) return "nothing ran on the npu device" + list_of_substitutes() + ".";
   // The tests of a pytest that a test starts are in the tally too.
   const int64_t using_it = std::min<int64_t>(std::ssize(tests_), tests);
   const std::string in_tests =
       tests > 0 ? " in " + with_commas(using_it) + " of " + counted(tests, "test") : "";
   return counted(total, "call") + " on the npu device" + in_tests +
          "; vendor operators: " + list_of(CallKind::kVendor) +
-         "; collectives: " + list_of(CallKind::kCollective) + ".";
+         "; collectives: " + list_of(CallKind::kCollective) + list_of_substitutes() + ".";
 }
 
 std::string Tally::unmet(const std::vector<std::string>& expectations) const {
   std::vector<std::string> missing;
   for (const std::string& name : expectations) {
     const auto is_meant = [&](const auto& entry) {
-      return name == kAnyOperator || names_operator(name, entry.first.second);
+      const auto& [kind, operation] = entry.first;
+      if (name == kAnyOperator) return kind != CallKind::kSubstitute;
+      const Substitute* substitute = substitute_of(operation);
+      return names_operator(name, operation) || (substitute != nullptr && lower(substitute->name) == name);
     };
     if (std::ranges::none_of(calls_, is_meant))
       missing.push_back(name == kAnyOperator ? "any operator" : name);
@@ -121,7 +138,7 @@ std::string Tally::unmet(const std::vector<std::string>& expectations) const {
   if (calls_.empty()) return text + summary();
   return text + "there was none on the npu device. Vendor operators that ran: " + list_of(CallKind::kVendor) +
          ". Collectives: " + list_of(CallKind::kCollective) +
-         ". PyTorch's operators: " + list_of(CallKind::kPyTorch) + ".";
+         ". PyTorch's operators: " + list_of(CallKind::kPyTorch) + list_of_substitutes() + ".";
 }
 
 }  // namespace anypu::runtime

@@ -13,7 +13,8 @@
 // Whoever began the run reads it, since no process alone can tell that an operator was never called.
 namespace anypu::runtime {
 
-enum class CallKind { kPyTorch, kVendor, kCollective };
+// kSubstitute is a substitute's function on the host, and no call on the device. Its operators are kVendor.
+enum class CallKind { kPyTorch, kVendor, kCollective, kSubstitute };
 
 std::string_view call_kind_name(CallKind kind);
 CallKind call_kind_named(std::string_view name);
@@ -43,6 +44,8 @@ class Tally {
 
  private:
   std::string list_of(CallKind kind) const;
+  // Starts with a semicolon, or is empty.
+  std::string list_of_substitutes() const;
 
   std::map<std::pair<CallKind, std::string>, int64_t> calls_;
   std::set<std::string> tests_;

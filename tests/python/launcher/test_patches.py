@@ -236,6 +236,12 @@ def sum_halves_eagerly():
     return torch.compile(lambda x: x[:1].scatter_add(0, x.long() - 1, x))(ones) == 1000
 
 
+def trace_triton_kernels():
+    from kernels.test_triton import doubled
+
+    return torch.compile(doubled, backend="eager", fullgraph=True)(on_npu(2)).sum() == 4
+
+
 def probe_in_a_child(patch, keep):
     """Runs in a process that has the device off."""
     import os

@@ -1,0 +1,1 @@
+"""anypu's substitute for `fla_npu`, the AscendC kernels of linear attention."""

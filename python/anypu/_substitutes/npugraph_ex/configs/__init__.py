@@ -1,0 +1,1 @@
+"""The options of `npugraph_ex`."""
