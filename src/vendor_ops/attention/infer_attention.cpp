@@ -113,7 +113,6 @@ constexpr std::array<std::string_view, 14> kInferLayouts{
     "BSH",      "BSND",      "BNSD",    "TND",     "NTD",      "NSD",       "BNSD_BSND",
     "BSH_BNSD", "BSND_BNSD", "NTD_TND", "TND_NTD", "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"};
 constexpr int64_t kBlockAlignment = 32;
-constexpr int64_t kWorkspaceBytes = 512;
 
 // What the query and the layout give. It is all that the operators which only allocate look at.
 struct QueryShapes {
@@ -358,7 +357,6 @@ Outputs prepare_infer_attention(const Infer& a) {
   return infer_outputs(a, shapes, shapes.value_width, a.query.scalar_type());
 }
 
-// The kernel's scratch is the stream's here, so its size means nothing.
 Outputs prepare_workspace(const Infer& a) {
   const InferShapes checked(a);
   return {Output::tensor({kWorkspaceBytes}, at::kByte)};

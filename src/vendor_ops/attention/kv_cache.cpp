@@ -1,13 +1,13 @@
-#include "vendor_ops/attention/schemas.h"
+// Writes new tokens into their slots of a paged cache.
 
-namespace anypu::vendor_ops {
+#include "vendor_ops/attention/schemas.h"
+#include "vendor_ops/cores/attention/cache.h"
+
+namespace anypu::vendor_ops::attention {
 namespace {
 
-// The NZ layout cuts a token's heads into pieces of this many bytes.
-constexpr int64_t kNzPieceBytes = 32;
-
 void check_nz_cache(const char* name, const Tensor& cache, const Tensor& tokens) {
-  const int64_t piece = kNzPieceBytes / cache.element_size();
+  const int64_t piece = nz_piece(cache);
   ANYPU_EXPECT(
       cache.sym_size(3) == piece && cache.sym_size(1) * piece == tokens.sym_size(1) * tokens.sym_size(2),
       "with cache_mode 'PA_NZ', which is the default, ", name, " must be [blocks, heads * width / ", piece,
@@ -17,21 +17,6 @@ void check_nz_cache(const char* name, const Tensor& cache, const Tensor& tokens)
 // A view as [blocks, block_size, ...]. A cache may have any strides.
 Tensor by_slots(const NpuScatterPaKvCache& a, const Tensor& cache) {
   return a.cache_mode == "PA_NZ" ? cache.transpose(1, 2) : cache;
-}
-
-c10::List<std::optional<Tensor>> block_and_row(const Tensor& slots, const Tensor& cache) {
-  return {slots.floor_divide(cache.size(1)), slots.remainder(cache.size(1))};
-}
-
-// Graphs pad their batches with the slot -1.
-void write_slots(const Tensor& cache, const Tensor& tokens, const Tensor& slots) {
-  const int64_t count = cache.size(0) * cache.size(1);
-  const Tensor wrong = slots.masked_select(slots >= count);
-  ANYPU_EXPECT_VALUE(wrong.numel() == 0, "slot_mapping holds ", wrong[0].item<int64_t>(),
-                     ", but the cache has ", count, " slots");
-  const Tensor used = (slots >= 0).nonzero().squeeze(1);
-  cache.index_put_(block_and_row(slots.take(used), cache),
-                   tokens.index_select(0, used).reshape({used.size(0), cache.size(2), cache.size(3)}));
 }
 
 const Define<NpuScatterPaKvCache> kScatterPaKvCache({
@@ -53,17 +38,63 @@ const Define<NpuScatterPaKvCache> kScatterPaKvCache({
         },
     .compute =
         [](const auto& a, Results) {
-          const Tensor slots = a.slot_mapping.to(at::kLong);
-          write_slots(by_slots(a, a.key_cache), a.key, slots);
-          write_slots(by_slots(a, a.value_cache), a.value, slots);
+          write_slots("slot_mapping", by_slots(a, a.key_cache), a.key, a.slot_mapping);
+          write_slots("slot_mapping", by_slots(a, a.value_cache), a.value, a.slot_mapping);
         },
-    .picks =
-        [](const auto& a, const Tensor& whole) {
-          const Tensor cache = by_slots(a, whole), slots = a.slot_mapping.to(at::kLong);
-          const Tensor valid = slots.masked_select((slots >= 0) & (slots < cache.size(0) * cache.size(1)));
-          return cache.index(block_and_row(valid, cache));
+    .picks = [](const auto& a,
+                const Tensor& whole) { return read_slots(by_slots(a, whole), a.slot_mapping); },
+});
+
+const Define<NpuScatterPaCacheValue> kScatterPaCache({
+    .contract = R"(
+        key: float|int8|uint8|int16|int32|float8_e5m2|float8_e4m3fn[tokens, heads, width],
+        key_cache: key[blocks, block_size, heads, width], slot_mapping: index[tokens],
+        unsupported('anypu lacks the compressed forms': compress_lens, compress_seq_offsets, seq_lens))",
+    .compute = [](const auto& a,
+                  Results) { write_slots("slot_mapping", a.key_cache, a.key, a.slot_mapping); },
+    .picks = [](const auto& a, const Tensor& whole) { return read_slots(whole, a.slot_mapping); },
+});
+
+bool holds_nz(const Tensor& cache, const Tensor& tokens) {
+  return is_nz(cache, tokens.sym_size(1), tokens.sym_size(2));
+}
+
+// `whole` is either cache.
+Tensor by_slots(const AtbPrivateNpuReshapeAndCache& a, const Tensor& whole) {
+  return holds_nz(a.key_cache, a.key) ? whole.transpose(1, 2) : whole;
+}
+
+const Define<AtbPrivateNpuReshapeAndCache> kReshapeAndCache({
+    .contract = R"(key: float16|bfloat16|int8[tokens, heads, width], value: key[tokens, heads, value_width],
+                   key_cache: key[blocks, a, b, c], value_cache: key[blocks, d, e, f], slot_indices: int32[tokens])",
+    .check =
+        [](const auto& a, Sizes& sizes) {
+          const bool is_plain = a.key_cache.sym_sizes().slice(2) == a.key.sym_sizes().slice(1) &&
+                                a.value_cache.sym_sizes().slice(2) == a.value.sym_sizes().slice(1) &&
+                                sizes["a"] == sizes["d"];
+          ANYPU_EXPECT(is_plain || (holds_nz(a.key_cache, a.key) && holds_nz(a.value_cache, a.value) &&
+                                    sizes["b"] == sizes["e"]),
+                       "key_cache and value_cache must both be [blocks, block_size, heads, width], or both "
+                       "in the NZ layout, but are ",
+                       a.key_cache.sym_sizes(), " and ", a.value_cache.sym_sizes());
         },
+    .compute =
+        [](const auto& a, Results) {
+          write_slots("slot_indices", by_slots(a, a.key_cache), a.key, a.slot_indices);
+          write_slots("slot_indices", by_slots(a, a.value_cache), a.value, a.slot_indices);
+        },
+    .picks = [](const auto& a,
+                const Tensor& whole) { return read_slots(by_slots(a, whole), a.slot_indices); },
+});
+
+const Define<AtbPrivateNpuReshapeAndCacheSiso> kReshapeAndCacheOne({
+    .contract =
+        R"(key: float16|bfloat16|int8[tokens, heads, width], key_cache: key[blocks, block_size, heads, width],
+                   slot_indices: int32[tokens])",
+    .compute = [](const auto& a,
+                  Results) { write_slots("slot_indices", a.key_cache, a.key, a.slot_indices); },
+    .picks = [](const auto& a, const Tensor& whole) { return read_slots(whole, a.slot_indices); },
 });
 
 }  // namespace
-}  // namespace anypu::vendor_ops
+}  // namespace anypu::vendor_ops::attention

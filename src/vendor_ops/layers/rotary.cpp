@@ -1,26 +1,19 @@
-#include <ATen/ops/cat.h>
-
+#include "vendor_ops/cores/attention/rotation.h"
 #include "vendor_ops/cores/vector/kernels.h"
 #include "vendor_ops/layers/schemas.h"
 
 namespace anypu::vendor_ops {
 namespace {
 
-// Turns each pair (a, b) into (-b, a), or into (-b, -a).
-Tensor swap_pairs(const Tensor& x, std::string_view mode, bool negate_both = false) {
-  const c10::SymInt half = x.sym_size(-1) / 2;
-  const bool interleaved = mode == "interleave";
-  const Tensor pairs = interleaved ? x.unflatten_symint(-1, {half, 2}) : x.unflatten_symint(-1, {2, half});
-  const int64_t axis = interleaved ? -1 : -2;
-  const Tensor first = pairs.narrow(axis, 0, 1);
-  return at::cat({-pairs.narrow(axis, 1, 1), negate_both ? -first : first}, axis).flatten(-2);
-}
+using attention::swap_pairs;
 
 // The tables are rounded to the input's dtype first, as the vendor's are.
 Tensor cosine(const auto& a) { return a.r1.to(a.input.scalar_type()); }
 Tensor sine(const auto& a) { return a.r2.to(a.input.scalar_type()); }
 // The input's gradient is the same operator on the output's, with this in place of the sine.
-Tensor backward_sine(const auto& a) { return swap_pairs(sine(a), a.rotary_mode, /*negate_both=*/true); }
+Tensor backward_sine(const auto& a) {
+  return swap_pairs(sine(a), a.rotary_mode == "interleave", /*negate_both=*/true);
+}
 
 Values rotary_backward(const NpuRotaryMul& a, const Values& /*results*/, const Values& grads) {
   ANYPU_EXPECT_SUPPORTED(!a.rotate.defined(), "npu_rotary_mul has no gradient when it is given rotate");
@@ -41,7 +34,8 @@ const Define<NpuRotaryMul> kRotary({
     },
     .reference = [](const auto& a) -> Tensors {
       const Tensor x = as_float(a.input);
-      const Tensor turned = a.rotate.defined() ? x.matmul(as_float(a.rotate)) : swap_pairs(x, a.rotary_mode);
+      const Tensor turned =
+          a.rotate.defined() ? x.matmul(as_float(a.rotate)) : swap_pairs(x, a.rotary_mode == "interleave");
       return {x * cosine(a) + turned * sine(a)};
     },
     .fast =
@@ -58,7 +52,7 @@ bool fast_rotary_backward(const NpuRotaryMulBackward& a, Results out) {
   if (!cpu::rotary(rounded, cosine(a), backward_sine(a), a.rotary_mode == "interleave", out[0])) return false;
   const Tensor grad = as_float(a.grad);
   out[1].copy_((grad * a.input).sum_to_size(a.r1.sizes()));
-  out[2].copy_((grad * swap_pairs(a.input, a.rotary_mode)).sum_to_size(a.r2.sizes()));
+  out[2].copy_((grad * swap_pairs(a.input, a.rotary_mode == "interleave")).sum_to_size(a.r2.sizes()));
   return true;
 }
 

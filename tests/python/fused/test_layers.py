@@ -212,3 +212,35 @@ def test_transposed_product(left, right, parts):
     check(torch_npu.npu_transpose_batchmatmul, formula, *factors, **orders, batch_split_factor=parts)
     with pytest.raises(RuntimeError, match="perm_y must be"):
         torch_npu.npu_transpose_batchmatmul(*on_npu(factors), **orders, perm_y=[0, 1, 2])
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_hyper_connections(residual):
+    def before(x, phi, alpha, bias, gamma, out_flag):
+        rstd = (x.flatten(1).square().mean(1) + 1e-6) ** -0.5
+        mixes = torch.einsum("tnd,nd,mnd->tm", x, gamma, phi.view(-1, 4, 16))
+        factors = alpha.repeat_interleave(torch.tensor([4, 4, 16][: len(alpha)]))
+        logits = mixes * rstd[:, None] * factors + bias
+        pre, matrix = (
+            logits[:, :4].sigmoid() + 1e-6,
+            logits[:, 8:].view(3, 4, 4) if residual else torch.zeros(1),
+        )
+        return torch.einsum("tn,tnd->td", pre, x), 2 * logits[:, 4:8].sigmoid(), matrix, rstd, mixes, pre
+
+    def after(x, matrix, output, post):
+        return (torch.einsum("tij,tid->tjd", matrix, x) if residual else x) + torch.einsum(
+            "tn,td->tnd", post, output
+        )
+
+    x, rows = torch.randn(3, 4, 16).half(), 24 if residual else 8
+    weights = torch.randn(rows, 64), torch.randn(2 + residual), torch.randn(rows)
+    check(torch_npu.npu_mhc_pre, before, x, *weights, gamma=torch.randn(4, 16), out_flag=1)
+    assert torch_npu.npu_mhc_pre(*on_npu((x, *weights)))[3:] == (None,) * 3
+    check(
+        torch_npu.npu_mhc_post,
+        after,
+        x,
+        torch.randn(3, 4, 4) if residual else None,
+        x[:, 0],
+        torch.randn(3, 4),
+    )

@@ -11,6 +11,9 @@ namespace anypu::vendor_ops::attention {
 
 using at::Tensor;
 
+// What a program gets that asks for a workspace. The scratch is the stream's, so the size means nothing.
+inline constexpr int64_t kWorkspaceBytes = 512;
+
 // Turns stored keys or values into (stored + offset) * scale. Both are [sequences, heads, length, width],
 // where any may be 1 to broadcast, and either may be undefined.
 struct Dequantization {

@@ -29,6 +29,8 @@ SIZES = {
     "anypu::dropout_attention": {"key_heads": 2},
     "anypu::dropout_attention_backward": {"key_heads": 2},
 }
+# It waits for its lengths.
+UNSAMPLED = ["atb::npu_paged_cache_load"]
 SPLITS = {
     **dict.fromkeys(["npu_fusion_attention", "npu_fusion_attention_grad"], (1,)),
 }
@@ -69,7 +71,84 @@ def written_by_hand():
     yield "npu_fused_infer_attention_score_v2", second | {"learnable_sink": r(4)}
     yield "npu_fused_infer_attention_score_v2.out", second | {"out": [r(4, 4, 8), r(4, 4, 1)]}
     options = {"num_heads": 4, "num_key_value_heads": 2, "input_layout": "BSND"}
-    yield "npu_prompt_flash_attention", heads | options | {"atten_mask": causal["atten_mask"]}
+    yield (
+        "npu_prompt_flash_attention",
+        {name: x.clone() for name, x in heads.items()} | options | {"atten_mask": causal["atten_mask"]},
+    )
+    yield from cache_calls()
+    yield from boosted_calls()
+
+
+def halves(**shapes):
+    return {name: torch.randn(shape).half() for name, shape in shapes.items()}
+
+
+def integers(**lists):
+    return {name: torch.tensor(values).int() for name, values in lists.items()}
+
+
+def cache_calls():
+    def tensors():
+        return halves(key=(5, 2, 8), value=(5, 2, 8), key_cache=(3, 4, 2, 8), value_cache=(3, 4, 2, 8))
+
+    table = [[2, 0], [1, -1]]
+    yield "atb::_npu_reshape_and_cache", tensors() | integers(slot_indices=[3, -1, 0, 11, 4])
+    yield (
+        "npu_gather_pa_kv_cache",
+        tensors() | integers(block_tables=table, seq_lens=[3, 2], seq_offset=[4, 0]),
+    )
+    yield "atb::npu_paged_cache_load.out", tensors() | integers(block_table=table, context_lens=[3, 2])
+
+
+def boosted_calls():
+    heads = {"num_heads": 4, "num_kv_heads": 2, "scale_value": 0.5}
+
+    def listed(given):
+        return given | {name: given[name].tolist() for name in given.keys() & {"seq_len", "context_lens"}}
+
+    def paged(tokens=2):
+        given = halves(
+            query=(tokens, 4, 8), key_cache=(3, 4, 2, 8), value_cache=(3, 4, 2, 8), out=(tokens, 4, 8)
+        )
+        return given | integers(block_table=[[2, 0], [1, -1]], context_lens=[6, 3]) | heads
+
+    def continued():
+        return paged(3) | halves(mask=(8, 8)) | integers(seq_len=[2, 1])
+
+    def packed(**mask):
+        return (
+            halves(query=(3, 4, 8), key=(3, 2, 8), value=(3, 2, 8), out=(3, 4, 8), **mask)
+            | integers(seq_len=[2, 1])
+            | heads
+        )
+
+    yield "atb::_npu_paged_attention", paged()
+    yield "atb::_npu_paged_attention_v2.out", listed(paged())
+    yield (
+        "atb::_npu_paged_attention_mla",
+        {k: x for k, x in paged().items() if k != "value_cache"} | {"mla_vheadsize": 8},
+    )
+    for name in ("paged_attention_splitfuse", "paged_attention_splitfuse_v2", "flash_attention_qlens"):
+        yield f"atb::_npu_{name}", continued()
+    yield "atb::_npu_flash_attention_prefix_v2.out", listed(continued())
+    for name in ("", "_v3"):
+        yield f"atb::_npu_flash_attention{name}", packed(mask=(4, 4))
+    yield "atb::_npu_flash_attention_v2.out", listed(packed(mask=(4, 4)))
+    for name in ("", "_v2"):
+        yield f"atb::_npu_flash_attention_unpad{name}", packed()
+
+    latent = halves(q_nope=(2, 4, 8), q_rope=(2, 4, 4), ctkv=(3, 4, 1, 8), k_rope=(3, 4, 1, 4))
+    latent |= integers(block_tables=[[2, 0], [1, -1]]) | {
+        "context_lens": [6, 3],
+        "q_headnum": 4,
+        "qk_scale": 0.5,
+        "kv_headnum": 1,
+    }
+    name, ring = "atb::npu_multi_head_latent_attention", {"return_lse": True, "calc_type": "calc_type_ring"}
+    yield name, latent
+    yield f"{name}.out", latent | halves(output=(2, 4, 8))
+    yield f"{name}.lse", latent | ring
+    yield f"{name}.lse_out", latent | ring | halves(output=(2, 4, 8), lse=(2, 4, 1))
 
 
 def attend(width=16, value_width=None, mask=None, **options):
@@ -185,6 +264,9 @@ CASES = {
     ),
     "npu_prompt_flash_attention float32": with_value(
         lambda dtype: ops.npu_prompt_flash_attention(*ones(3, 1, 2, 16, dtype=dtype)), f32, f16
+    ),
+    "npu_attention_update sizes": with_value(
+        lambda parts: ops.npu_attention_update([ones(1, dtype=f32)] * parts, [ones(1, 8)] * parts, 0), 17, 16
     ),
     "npu_scatter_pa_kv_cache dtype": vary(scatter, "dtype", f32, torch.int8),
     "npu_scatter_pa_kv_cache tokens": vary(scatter, "tokens", 3, 2),

@@ -20,6 +20,33 @@ SPLITS = {
 def written_by_hand():
     factors = {"input": torch.randn(3, 4, 16), "weight": torch.randn(4, 16, 32)}
     yield "npu_transpose_batchmatmul", factors | {"perm_x1": [1, 0, 2], "batch_split_factor": 2}
+    r = torch.randn
+    turned = {"positions": torch.tensor([3, 0]), "query": r(2, 16), "key": r(2, 8), "cos_sin_cache": r(4, 8)}
+    yield "npu_mrope", turned | {"head_size": 8}
+    halves = {name: x.half() if x.is_floating_point() else x for name, x in turned.items()}
+    yield "atb::_npu_rotary_embedding", halves | {"head_size": 8, "is_neox_style": True}
+    yield (
+        "npu_apply_rotary_pos_emb",
+        {"query": r(2, 3, 4, 8), "key": r(2, 3, 2, 8), "cos": r(2, 3, 1, 8), "sin": r(2, 3, 1, 8)},
+    )
+    yield (
+        "npu_interleave_rope",
+        {"x": r(2, 3, 4, 8).half(), "cos": r(2, 1, 4, 8).half(), "sin": r(2, 1, 4, 8).half()},
+    )
+    yield "npu_mhc_pre", {"x": r(3, 2, 4).half(), "phi": r(8, 8), "alpha": r(3), "bias": r(8), "out_flag": 1}
+
+
+def turn_by_table(width):
+    return ops.npu_mrope(numbers([0]), ones(1, width), ones(1, width), ones(1, width), width)
+
+
+def turn_both(width=64, mode="half"):
+    return ops.npu_apply_rotary_pos_emb(*ones(4, 1, 1, 1, width), "BSND", mode)
+
+
+def mix(streams):
+    weights = ones(2 * streams, streams * 16, dtype=f32), ones(2, dtype=f32), ones(2 * streams, dtype=f32)
+    return ops.npu_mhc_pre(ones(1, streams, 16), *weights)
 
 
 def product(inner=16, columns=16, **options):
@@ -60,6 +87,13 @@ def entropy_backward(grad=f16, **options):
 
 
 CASES = {
+    "npu_mrope widths": with_value(turn_by_table, 48, 32),
+    "npu_apply_rotary_pos_emb shapes": vary(turn_both, "width", 96, 128),
+    "npu_apply_rotary_pos_emb mode": vary(turn_both, "mode", "interleave", "half"),
+    "npu_interleave_rope width": with_value(
+        lambda width: ops.npu_interleave_rope(*ones(3, 1, 1, 1, width)), 32, 64
+    ),
+    "npu_mhc_pre sizes": with_value(mix, 2, 4),
     "npu_gemma_rms_norm gamma": with_value(
         lambda dtype: ops.npu_gemma_rms_norm(ones(2, 16), ones(16, dtype=dtype)), f32, f16
     ),

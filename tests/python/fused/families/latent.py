@@ -1,0 +1,103 @@
+import torch
+
+from fused.calls import bf16, i32, numbers, ones, ops, vary
+
+
+def prolog_arguments(make, hidden=16, rank=8, width=8, latent=16, rope=8):
+    shapes = {"token_x": (2, hidden), "weight_dq": (hidden, rank), "weight_uq_qr": (rank, width + rope)}
+    shapes |= {"weight_uk": (1, width, latent), "weight_dkv_kr": (hidden, latent + rope)}
+    shapes |= {
+        "rmsnorm_gamma_cq": (rank,),
+        "rmsnorm_gamma_ckv": (latent,),
+        "rope_sin": (2, rope),
+        "rope_cos": (2, rope),
+    }
+    shapes |= {"kv_cache": (2, 4, 1, latent), "kr_cache": (2, 4, 1, rope)}
+    return {name: make(*shape, dtype=bf16) for name, shape in shapes.items()}
+
+
+def written_by_hand():
+    def r(*shape, dtype=torch.float16):
+        return torch.randn(shape).to(dtype)
+
+    def codes(*shape):
+        return torch.randint(1, 60, shape).char()
+
+    given = {
+        "kv": r(2, 1, 1, 12),
+        "gamma": r(8),
+        "cos": r(2, 1, 1, 4),
+        "sin": r(2, 1, 1, 4),
+        "index": torch.tensor([5, 0]),
+    }
+    yield (
+        "npu_kv_rmsnorm_rope_cache",
+        given | {"k_cache": r(2, 4, 1, 4), "ckv_cache": r(2, 4, 1, 8), "cache_mode": "PA"},
+    )
+    for version in (2, 3):
+        yield f"npu_mla_prolog_v{version}", prolog_arguments(r) | {"cache_index": torch.tensor([5, 0])}
+
+    def paged(word):
+        lengths = {
+            "actual_seq_lengths_query": torch.tensor([2, 3]).int(),
+            f"actual_seq_lengths_{word}": torch.tensor([6, 3]).int(),
+        }
+        return lengths | {
+            "block_table": torch.tensor([[2, 0], [1, -1]]).int(),
+            "layout_query": "TND",
+            f"layout_{word}": "PA_BSND",
+        }
+
+    given = {"query": r(3, 2, 8), "key": r(3, 4, 1, 8), "weights": r(3, 2), "sparse_count": 4}
+    yield "npu_lightning_indexer", given | paged("key")
+    given = given | {
+        "query": codes(3, 2, 8),
+        "key": codes(3, 4, 1, 8),
+        "query_quant_mode": 0,
+        "key_quant_mode": 0,
+    }
+    yield (
+        "npu_quant_lightning_indexer",
+        given | {"query_dequant_scale": r(3, 2), "key_dequant_scale": r(3, 4, 1)} | paged("key"),
+    )
+    picked = {"sparse_indices": torch.tensor([[[0, 2]]] * 3).int(), "scale_value": 0.5, "attention_mode": 2}
+    given = {"query": r(3, 2, 8), "key": r(3, 4, 1, 8), "value": r(3, 4, 1, 8)}
+    yield "npu_sparse_flash_attention", given | picked | paged("kv")
+    given = {"query": r(3, 2, 192), "key": codes(3, 4, 1, 260), "value": codes(3, 4, 1, 128)}
+    yield (
+        "npu_kv_quant_sparse_flash_attention",
+        given | picked | paged("kv") | {"key_quant_mode": 2, "value_quant_mode": 2},
+    )
+
+
+def cache(width=512):
+    table, caches = ones(1, 1, 1, 64), (ones(1, 16, 1, 64), ones(1, 16, 1, width))
+    return ops.npu_kv_rmsnorm_rope_cache(
+        ones(1, 1, 1, width + 64), ones(width), table, table, numbers([0]), *caches, cache_mode="PA"
+    )
+
+
+def prolog(rank):
+    return ops.npu_mla_prolog_v2(
+        **prolog_arguments(ones, 1024, rank, 128, 512, 64), cache_index=numbers([0, 1])
+    )
+
+
+def index(width):
+    return ops.npu_lightning_indexer(ones(1, 1, 8, width), ones(1, 2, 1, width), ones(1, 1, 8))
+
+
+def attend(width=512, heads=2):
+    key, rope = ones(1, 2, 1, width), {"query_rope": ones(1, 1, heads, 64), "key_rope": ones(1, 2, 1, 64)}
+    return ops.npu_sparse_flash_attention(
+        ones(1, 1, heads, width), key, key, numbers([[[[0]]]], i32), 1.0, **rope, attention_mode=2
+    )
+
+
+CASES = {
+    "npu_kv_rmsnorm_rope_cache widths": vary(cache, "width", 256, 512),
+    "npu_mla_prolog_v2 sizes": vary(prolog, "rank", 64, 1536),
+    "npu_lightning_indexer sizes": vary(index, "width", 64, 128),
+    "npu_sparse_flash_attention widths": vary(attend, "width", 256, 512),
+    "npu_sparse_flash_attention heads": vary(attend, "heads", 3, 4),
+}
