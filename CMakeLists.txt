@@ -3,7 +3,12 @@ project(anypu VERSION 0.1.0 LANGUAGES CXX)
 
 option(ANYPU_WITH_TORCH "Build the layers that need PyTorch" ON)
 option(ANYPU_DEVELOP "Define the C++ tests and benchmarks" OFF)
-option(ANYPU_UNITY "Compile each folder as one translation unit" ON)
+if(ANYPU_DEVELOP)
+  set(usual_unity ON)
+else()
+  set(usual_unity LAYERS)
+endif()
+set(ANYPU_UNITY ${usual_unity} CACHE STRING "One translation unit for each of LAYERS, folders (ON) or files (OFF)")
 option(ANYPU_PCH "Precompile PyTorch's headers" ON)
 set(ANYPU_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as thread")
 

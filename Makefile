@@ -1,5 +1,5 @@
 PYTHON ?= python3
-# UNITY=OFF recompiles one file instead of its folder after an edit, and is remembered.
+# An edit recompiles a folder with UNITY=ON and a file with OFF. LAYERS builds fastest from nothing. It is remembered.
 UNITY ?=
 JOBS ?= $(shell nproc)
 DEV_TORCH := $(shell sed -n 's/^torch==//p' requirements-dev.txt)

@@ -1,5 +1,6 @@
-# Adds every .cpp file under the given folders to a target. In a unity build each folder is one
-# translation unit, so PyTorch's headers are read once a folder. A file goes to the first target that asks.
+# Adds every .cpp file under the given folders to a target. A file goes to the first target that asks.
+# Each translation unit spends seconds on PyTorch's headers, so a unity build has one for each folder. With LAYERS
+# it has one for each call of this, which is quickest from nothing and slowest after an edit.
 function(anypu_add_sources target)
   foreach(folder IN LISTS ARGN)
     file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${folder}/*.cpp")
@@ -9,6 +10,9 @@ function(anypu_add_sources target)
     foreach(source IN LISTS sources)
       cmake_path(GET source PARENT_PATH parent)
       cmake_path(RELATIVE_PATH parent BASE_DIRECTORY "${PROJECT_SOURCE_DIR}")
+      if(ANYPU_UNITY STREQUAL LAYERS)
+        set(parent ${ARGV1})
+      endif()
       string(MAKE_C_IDENTIFIER "${parent}" group)
       set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${group}")
     endforeach()

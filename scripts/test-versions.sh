@@ -22,7 +22,7 @@ results=()
 for release in "$@"; do
   copy=build/versions/$release
   if copy_sources "$copy" "$release" && bash scripts/make-environment.sh "$python" "$copy/.venv" "$release" &&
-    CONDA_PREFIX=$PWD/$copy/.venv make -C "$copy" "$target" 2>&1 | tee "$copy.log"; then
+    CONDA_PREFIX=$PWD/$copy/.venv make -C "$copy" "$target" UNITY=LAYERS 2>&1 | tee "$copy.log"; then
     results+=("PyTorch $release: passed")
   else
     results+=("PyTorch $release: FAILED")

@@ -16,7 +16,9 @@ endif()
 # libanypu_internal.so: everything but the bindings, which link it as the C++ tests do. Loading it switches
 # nothing on.
 add_library(anypu SHARED)
-anypu_add_sources(anypu cuda_driver portable npu distributed hifloat8 corruption vendor_ops enable)
+anypu_add_sources(anypu npu)
+anypu_add_sources(anypu vendor_ops)
+anypu_add_sources(anypu portable cuda_driver distributed hifloat8 corruption enable)
 include(../cmake/VendorOps.cmake)
 anypu_generate_vendor_ops(anypu "${PROJECT_SOURCE_DIR}/data/vendor_ops")
 target_include_directories(anypu PUBLIC "${PROJECT_SOURCE_DIR}/include")
