@@ -28,7 +28,7 @@ core::Format format_of(at::ScalarType dtype) {
   return dtype == at::kHalf ? core::Format::kFloat16 : core::Format::kBFloat16;
 }
 
-core::Encoding encoding_of(const at::Tensor& x, c10::string_view rounding, bool saturate) {
+core::Encoding encoding_of(const at::Tensor& x, std::string_view rounding, bool saturate) {
   const std::string name = lower(trim(rounding));
   TORCH_CHECK_VALUE(name == "ties_away" || name == "hybrid",
                     "rounding must be 'ties_away' or 'hybrid', but is ", quote(rounding));
@@ -73,7 +73,7 @@ void convert_runs(const at::Tensor& input, const at::Tensor& output,
       .for_each(loop, kCodecGrain);
 }
 
-at::Tensor allocate_codes(const at::Tensor& x, c10::string_view rounding, bool saturate) {
+at::Tensor allocate_codes(const at::Tensor& x, std::string_view rounding, bool saturate) {
   encoding_of(x, rounding, saturate);
   return at::empty_like(x, x.options().dtype(at::kByte));
 }
@@ -85,7 +85,7 @@ at::Tensor allocate_values(const at::Tensor& bytes, at::ScalarType dtype) {
   return at::empty_like(bytes, bytes.options().dtype(dtype));
 }
 
-at::Tensor encode_on_cpu(const at::Tensor& x, c10::string_view rounding, bool saturate) {
+at::Tensor encode_on_cpu(const at::Tensor& x, std::string_view rounding, bool saturate) {
   at::Tensor codes = allocate_codes(x, rounding, saturate);
   const core::Encoding encoding = encoding_of(x, rounding, saturate);
   convert_runs(x, codes, [&](const char* from, char* to, int64_t count) {
@@ -103,7 +103,7 @@ at::Tensor decode_on_cpu(const at::Tensor& bytes, at::ScalarType dtype) {
   return values;
 }
 
-at::Tensor encode_through_host(const at::Tensor& x, c10::string_view rounding, bool saturate) {
+at::Tensor encode_through_host(const at::Tensor& x, std::string_view rounding, bool saturate) {
   return encode_on_cpu(x.detach().cpu(), rounding, saturate).to(x.device());
 }
 
@@ -138,7 +138,7 @@ void convert_on_gpu(const at::Tensor& input, const at::Tensor& output,
   kernel->second.launch(count / 8, arguments.data());
 }
 
-at::Tensor encode_on_gpu(const at::Tensor& x, c10::string_view rounding, bool saturate) {
+at::Tensor encode_on_gpu(const at::Tensor& x, std::string_view rounding, bool saturate) {
   if (!cuda_driver::RuntimeKernel::is_supported()) return encode_through_host(x, rounding, saturate);
   at::Tensor codes = allocate_codes(x, rounding, saturate);
   convert_on_gpu(x, codes, encoding_of(x, rounding, saturate));
