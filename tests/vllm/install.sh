@@ -8,20 +8,16 @@ python=$folder/bin/python
 vllm=0.35.0 torch=2.13.0 torchvision=0.28.0
 install() { "$python" -m pip install --quiet --no-compile --no-deps "$@"; }
 
-# vLLM imports torchvision even for text, and PyPI's build of it imports only beside a CUDA build of PyTorch.
+# vLLM imports torchvision even for text. PyPI's build loads its operators only beside a CUDA build of PyTorch,
+# and its import fails without the schemas of two of them. So they are declared, and raise if they are called.
 install_torchvision() {
-  if [[ $("$python" -c 'import importlib.metadata as m; print(m.version("torch"))') != *+cpu ]]; then
-    install "torchvision==$torchvision"
-  elif ! install --retries 1 --timeout 10 --index-url https://download.pytorch.org/whl/cpu \
-    "torchvision==$torchvision+cpu" 2>/dev/null; then
-    echo "Could not get torchvision from PyTorch's index, so micromamba takes conda-forge's CPU build." >&2
-    local series
-    series=$("$python" -c 'import sysconfig; print(sysconfig.get_python_version())')
-    micromamba create --quiet --yes --no-deps --prefix "$folder/conda" --override-channels --channel conda-forge \
-      "torchvision=$torchvision=cpu_py${series/./}*"
-    cp -r "$folder/conda/lib/python$series/site-packages/"torchvision* "$folder/lib/python$series/site-packages"
-    rm -r "$folder/conda"
-  fi
+  install "torchvision==$torchvision"
+  cat >>"$(echo "$folder"/lib/python*/site-packages/torchvision/extension.py)" <<'END'
+
+if not _has_ops():
+    for _name in ("nms", "qnms"):
+        torch.library.define(f"torchvision::{_name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+END
 }
 
 # PyPI's wheel needs NVIDIA's driver, so this builds the source without its compiled parts.
