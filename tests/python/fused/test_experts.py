@@ -5,6 +5,7 @@ import torch
 
 import torch_npu
 from fused.checking import FLOATS, assert_near, check, leaf, on_npu
+from fused.narrow import assert_dynamic, assert_microscaled, assert_rounded, call, e2m1, e4m3, microscaled
 from support import blocked_stream
 
 SIZES = [2, 0, 5, 3]
@@ -133,3 +134,90 @@ def test_unpermute_without_probs_keeps_no_tokens():
         tokens = torch.ops.npu.npu_moe_token_unpermute(rows, torch.tensor([1, 0]).int().npu())
     assert sum(kept) == 2
     assert torch.autograd.grad(tokens, rows, tokens.detach().cumsum(0))[0][:, 0].tolist() == [2, 1]
+
+
+def chosen_experts(scores, k, groups, kept, summed):
+    size = len(scores) // groups
+    merits = [sum(sorted(scores[group * size :][:size])[-summed:]) for group in range(groups)]
+    best = sorted(range(groups), key=lambda group: -merits[group])[:kept]
+    return sorted((e for e in range(len(scores)) if e // size in best), key=lambda e: -scores[e])[:k]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    ("groups", "kept", "select", "renorm", "sigmoid"),
+    [(1, 1, 0, 0, 0), (1, 1, 0, 1, 0), (4, 2, 0, 0, 1), (4, 2, 1, 0, 1)],
+)
+def test_gating(dtype, groups, kept, select, renorm, sigmoid):
+    x, bias = torch.randn(7, 16).to(dtype), torch.randn(16).to(dtype) / 4
+    x[0], bias[:8] = 0, 0
+    options = {"k_group": kept, "group_count": groups, "group_select_mode": select, "renorm": renorm}
+    options |= {"norm_type": sigmoid, "out_flag": True, "routed_scaling_factor": 2.5, "eps": 0.01}
+    weights, experts, all_weights = found = call("npu_moe_gating_top_k", x, 3, bias=bias, **options)
+    p = x.double().sigmoid() if sigmoid else x.double().softmax(1)
+    assert experts.tolist() == [
+        chosen_experts(row, 3, groups, kept, select + 1) for row in (p + bias).tolist()
+    ]
+    picked = p.gather(1, experts.long())
+    assert_near(weights, 2.5 * picked / (picked.sum(1, keepdim=True) + 0.01 if renorm or sigmoid else 1))
+    assert_near(all_weights, p)
+    torch.testing.assert_close(call("_C_ascend::moe_gating_top_k", x, 3, bias_opt=bias, **options), found)
+
+
+def test_the_older_operators_make_a_layer():
+    x, logits, skip, bias = torch.randn(5, 4), torch.randn(5, 3), torch.randn(5, 4), torch.randn(3, 4)
+    weights, experts, places = call("npu_moe_gating_top_k_softmax", logits, None, 2)
+    best = logits.double().softmax(1).topk(2)
+    assert experts.equal(best.indices.int()) and places.tolist() == [[t, 5 + t] for t in range(5)]
+    rows, row_of, ordered = call("npu_moe_init_routing", x, places, experts, 5)
+    assert ordered.tolist() == sorted(experts.flatten().tolist())
+    assert call("npu_moe_init_routing", x, places, experts, 2)[0].equal(rows[:4])
+    assert call("npu_moe_compute_expert_tokens", ordered, 3).tolist() == [
+        (experts <= e).sum() for e in range(3)
+    ]
+    found = call(
+        "npu_moe_finalize_routing", rows * ordered[:, None], skip, skip, bias, weights, row_of, experts
+    )
+    each = x.double()[:, None] * best.indices[..., None] + bias[best.indices]
+    assert_near(found, 2 * skip + (each * best.values[..., None]).sum(1))
+
+
+def test_finished_rows_get_no_expert():
+    finished = torch.tensor([[True, False]])
+    _, experts, places = call("npu_moe_gating_top_k_softmax", torch.arange(6.0).view(1, 2, 3), finished, 2)
+    assert experts.tolist() == [[[3, 3], [2, 1]]] and places.tolist() == [[[0, 2], [1, 3]]]
+
+
+@pytest.mark.parametrize(("mode", "wanted"), [(0, [9, 2]), (1, [9, 2]), (2, [8, 3]), (3, [8, 3])])
+def test_the_orders_of_finalize(mode, wanted):
+    rows, places = (
+        torch.tensor([1.0, 2, 4, 8]).view((2, 2, 1) if mode % 2 else (4, 1)),
+        torch.tensor([3, -1, 0, 1]),
+    )
+    found = call("npu_moe_finalize_routing", rows, None, None, None, None, places.int(), None, mode, 2)
+    assert found.flatten().tolist() == wanted
+
+
+def test_routing_quantizes_the_rows_of_the_active_experts():
+    x, experts = torch.randn(3, 80).bfloat16(), torch.tensor([[3, 0], [1, 2], [2, 1]]).int()
+    rows, smooth, one = x.double()[[1, 2, 1, 2]], torch.rand(2, 80), torch.ones(1)
+
+    def route(x=x, name="npu_moe_init_routing_v2", **options):
+        values, _, _, scales = call(name, x, experts, expert_num=4, active_expert_range=[1, 3], **options)
+        assert not values[4:].view(torch.uint8).any()
+        return values[:4], scales[:4]
+
+    assert_dynamic(*route(quant_mode=1), rows)
+    assert_dynamic(*route(quant_mode=1, scale=smooth[:1]), rows * smooth[0])
+    assert_dynamic(*route(quant_mode=1, scale=smooth), rows * smooth[[0, 0, 1, 1]])
+    assert_rounded(route(quant_mode=0, scale=one * 50, offset=one)[0], rows * 50 + 1)
+    assert_rounded(route(name="_C_ascend::npu_moe_init_routing_custom", scale=one, offset=one)[0], rows + 1)
+    assert_microscaled(*route(quant_mode=9), rows)
+    for mode in (2, 3):
+        values, exponents = route(quant_mode=mode)
+        assert_microscaled(values, exponents.view(4, 2, 2), rows)
+    for dtype in (e4m3, e2m1):
+        stored, exponents, _ = microscaled(3, 80, dtype=dtype)
+        values, moved = route(stored, scale=exponents, x_dtype=dtype)
+        assert values.view(torch.uint8).equal(stored.view(torch.uint8)[[1, 2, 1, 2]])
+        assert moved.equal(exponents[[1, 2, 1, 2]])

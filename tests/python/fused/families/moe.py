@@ -1,6 +1,7 @@
 import torch
 
 from fused.calls import (
+    bf16,
     f16,
     f32,
     i32,
@@ -13,13 +14,17 @@ from fused.calls import (
     vary,
     with_value,
 )
+from fused.narrow import e4m3, in_tiles, integers, scales
 
 OPTIONS = {
     "npu::npu_moe_init_routing_v2": {"expert_num": 9},
+    "npu::npu_moe_init_routing": {"active_num": 3},
 }
 SIZES = {
     "npu::npu_moe_token_permute": {"choices": 2},
     "npu::npu_moe_token_unpermute": {"rows": 12},
+    "npu::npu_moe_gating_top_k": {"k": 2, "experts": 6},
+    "npu::npu_moe_gating_top_k_softmax": {"k": 2, "experts": 6},
 }
 SPLITS = {
     **dict.fromkeys(["npu_moe_token_permute", "npu_moe_token_permute_grad_v2"], (1,)),
@@ -37,12 +42,42 @@ def written_by_hand():
     yield "npu_grouped_matmul.List", {"x": [r(4, 6), r(2, 4)], "weight": [r(6, 8), r(4, 2)]}
     yield "npu_grouped_matmul.List", {"x": [r(4, 6)], "weight": [r(2, 6, 8)], "group_list": [1, 4]}
 
+    ends, places = torch.tensor([1, 4]), torch.randperm(8).int()
+    gated = {
+        "x": integers(4, 6),
+        "weight": [integers(2, 6, 8)],
+        "weight_scale": [scales(2, 8)],
+        "x_scale": scales(4),
+    }
+    yield "npu_grouped_matmul_swiglu_quant_v2", gated | {"group_list": ends}
+    dequant = {"x": r(4, 6).half(), "quantized_weight": integers(2, 8, 6), "weight_scale": scales(2, 8)}
+    yield "npu_quant_grouped_matmul_dequant", dequant | {"group_list": ends}
+    rows = {
+        "expanded_permuted_rows": r(8, 6),
+        "skip1": r(4, 6),
+        "skip2": None,
+        "bias": r(3, 6),
+        "scales": r(4, 2),
+    }
+    rows |= {"expanded_src_to_dst_row": places, "export_for_source_row": places.view(4, 2) % 3}
+    yield "npu_moe_finalize_routing", rows
+
 
 def by_rows(dtype=f16, groups=2, x=None, weight=None, ends=i64, **options):
     x = ones(groups, 16, dtype=dtype) if x is None else x
     weight = ones(groups, 16, 16, dtype=dtype) if weight is None else weight
     options = {"split_item": 2, "group_type": 0, "group_list": numbers(range(1, groups + 1), ends)} | options
     return ops.npu_grouped_matmul([x], [weight], **options)
+
+
+def quantized(dtype=torch.int8, scale=f32):
+    return by_rows(dtype, scale=[ones(2, 16, dtype=scale)], output_dtype=f16)
+
+
+def gated(dtype=torch.int8, place=in_tiles):
+    weight = place(ones(2, 32, 32, dtype=dtype))
+    given = [weight], [ones(2, 32, dtype=f32)], ones(2, dtype=f32), numbers([1, 2])
+    return ops.npu_grouped_matmul_swiglu_quant_v2(ones(2, 32, dtype=dtype), *given)
 
 
 def by_tokens(x):
@@ -101,6 +136,14 @@ CASES = {
         lambda part: by_list(part(ones(2, 4, 4))), lambda x: [x], list
     ),
     "npu_grouped_matmul inference-card": vary(by_rows, "dtype", f32, f16),
+    "npu_grouped_matmul narrow-floats": vary(quantized, "dtype", e4m3, torch.int8),
+    "npu_grouped_matmul scale": vary(quantized, "scale", bf16, f32),
+    "npu_grouped_matmul_swiglu_quant_v2 narrow-floats": vary(gated, "dtype", e4m3, torch.int8),
+    "npu_grouped_matmul_swiglu_quant_v2 tiles": vary(gated, "place", torch.clone, in_tiles),
+    "npu_moe_init_routing_v2 microscaling": vary(route, "quant_mode", 3, 1),
+    "npu_moe_compute_expert_tokens experts": with_value(
+        lambda count: ops.npu_moe_compute_expert_tokens(numbers([0], i32), count), 2049, 2048
+    ),
     "npu_moe_init_routing_v2 experts": vary(route, "experts", i64, i32),
     "npu_moe_init_routing_v2 scale": lazily(route, "scale", lambda: ones(2), lambda: ones(2, dtype=f32)),
     "npu_moe_init_routing_v2 tokens": vary(route, "dtype", torch.int8, f32),
@@ -116,3 +159,4 @@ CASES = {
     ),
     "npu_moe_token_unpermute_grad_v2 choices": vary(unpermute_backward, "choices", 513, 512),
 }
+MISSING = [(lambda: ops.npu_moe_gating_top_k(ones(2, 4), 1), {"310P"})]

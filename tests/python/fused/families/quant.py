@@ -2,29 +2,118 @@ import torch
 
 import torch_npu
 from fused.calls import (
+    bf16,
     f16,
     f32,
+    i32,
+    numbers,
     ones,
     ops,
     vary,
     with_value,
 )
+from fused.narrow import e2m1, e4m3, integers, microscaled, scales
+
+SIZES = {"npu::npu_convert_weight_to_int4pack": {"rows": 3}}
 
 
 def written_by_hand():
     r = torch.randn
     yield "npu_dtype_cast", {"input": r(4, 8), "dtype": torch.float16}
 
+    x, gamma = r(4, 16).half(), r(16).half()
+    yield "npu_quantize", {"input": x, "scales": scales(16), "zero_points": integers(16), "dtype": torch.int8}
+    yield "npu_anti_quant", {"x": integers(4, 16), "scale": scales(16), "offset": r(16)}
+    yield "npu_trans_quant_param", {"scale": scales(16), "offset": r(16)}
+    yield "npu_dynamic_quant", {"input": x, "smooth_scales": gamma}
+    yield (
+        "npu_kronecker_quant",
+        {"x": x.view(4, 2, 8), "kronecker_p1": r(2, 2).half(), "kronecker_p2": r(8, 8).half()},
+    )
+    stored, exponents, _ = microscaled(4, 16, dtype=e2m1)
+    yield "npu_anti_mx_quant", {"x": stored, "mxscale": exponents, "src_type": e2m1}
+    yield (
+        "npu_dequant_swiglu_quant",
+        {"x": integers(4, 16).int(), "weight_scale": scales(16), "quant_mode": 1},
+    )
+    yield "npu_swiglu_mx_quant", {"x": x}
+    yield "npu_clipped_swiglu", {"x": x, "group_index": torch.tensor([1, 2])}
+
+    norm = {"x1": x, "x2": r(4, 16).half(), "gamma": gamma}
+    yield "npu_add_rms_norm_quant", norm | {"scales1": scales(16), "zero_points1": integers(16).int()}
+
+    weight = integers(16, 6)
+    by_tokens = {"scale": scales(6), "pertoken_scale": scales(4), "output_dtype": bf16}
+    yield "npu_quant_matmul", {"x1": integers(4, 16), "x2": weight} | by_tokens
+    yield "npu_weight_quant_batchmatmul", {"x": x, "weight": weight, "antiquant_scale": scales(6, dtype=f16)}
+    as_bytes = {"x1_dtype": torch_npu.hifloat8, "x2_dtype": torch_npu.hifloat8}
+    factors = {"x1": torch.randint(64, (4, 2, 16)).byte(), "x2": torch.randint(64, (2, 16, 6)).byte()}
+    yield "npu_transpose_quant_batchmatmul", factors | as_bytes | {"dtype": bf16, "x2_scale": scales(6)}
+
 
 def quantize(shape, dtype=f16, **options):
     return ops.npu_dynamic_mx_quant(ones(*shape, dtype=dtype), dst_type=torch.float8_e4m3fn, **options)
 
 
+def by_rows(dtype=f16, **options):
+    return ops.npu_dynamic_quant(ones(2, 8, dtype=dtype), **options)
+
+
+def by_zero_points(dtype):
+    return ops.npu_quantize(ones(2, 8), ones(8, dtype=f32), ones(8, dtype=dtype), torch.qint8)
+
+
+def normed(dtype):
+    x = ones(2, 32, dtype=dtype)
+    return ops.npu_add_rms_norm_quant(x, x, x[0], ones(32, dtype=f32), None)
+
+
+def gated(width):
+    return ops.npu_dequant_swiglu_quant(ones(2, width), group_index=numbers([2]), quant_mode=1)
+
+
+def product(dtype=torch.int8, scale=f32, inner=4):
+    x, weight = ones(2, inner, dtype=dtype), ones(inner, 2, dtype=dtype)
+    return ops.npu_quant_matmul(x, weight, ones(2, dtype=scale), output_dtype=f16)
+
+
+def biased(dtype):
+    return ops.npu_weight_quant_batchmatmul(
+        ones(2, 4), ones(4, 2, dtype=torch.int8), ones(2), bias=ones(2, dtype=dtype)
+    )
+
+
+def transposed(inner):
+    x, weight = ones(2, 1, inner, dtype=e4m3), ones(1, inner, 128, dtype=e4m3)
+    return ops.npu_transpose_quant_batchmatmul(x, weight, f16, x2_scale=ones(128, dtype=f32))
+
+
 CASES = {
+    "npu_quantize narrow-floats": vary(by_rows, "dst_type", e4m3, torch.int8),
+    "npu_quantize inference-card": vary(by_rows, "dtype", bf16, f16),
+    "npu_quantize zero-points": with_value(by_zero_points, f32, i32),
+    "npu_dynamic_quant mode": vary(by_rows, "quant_mode", "pertensor", "pertoken"),
+    "npu_dynamic_block_quant blocks": with_value(
+        lambda size: ops.npu_dynamic_block_quant(ones(2, 8), col_block_size=size), 64, 128
+    ),
+    "npu_add_rms_norm_quant float32": with_value(normed, f32, f16),
+    "npu_dequant_swiglu_quant width": with_value(gated, 96, 128),
+    "npu_swiglu_mx_quant mode": with_value(
+        lambda mode: ops.npu_swiglu_mx_quant(ones(2, 64), swiglu_mode=mode), 2, 1
+    ),
+    "npu_quant_matmul narrow-floats": vary(product, "dtype", e4m3, torch.int8),
+    "npu_quant_matmul scale": vary(product, "scale", f16, f32),
+    "npu_quant_matmul sizes": vary(product, "inner", 65536, 65535),
+    "npu_weight_quant_batchmatmul bias": with_value(biased, f32, f16),
+    "npu_transpose_quant_batchmatmul sizes": with_value(transposed, 256, 512),
     "npu_dtype_cast one-byte-floats": with_value(
         lambda to: ops.npu_dtype_cast(ones(2), to), torch_npu.hifloat8, f32
     ),
     "npu_dynamic_mx_quant rank": vary(quantize, "shape", (1,) * 7 + (32,), (1,) * 6 + (32,)),
     "npu_dynamic_mx_quant float32": vary(quantize, "block_size", 64, 32, shape=(64,), dtype=f32),
 }
-MISSING = [(lambda: quantize((32,)), {"A2", "A3", "310P"})]
+MISSING = [
+    (lambda: quantize((32,)), {"A2", "A3", "310P"}),
+    (lambda: ops.npu_swiglu_mx_quant(ones(2, 64)), {"A2", "A3", "310P"}),
+    (lambda: ops.npu_clipped_swiglu(ones(2, 64)), {"310P"}),
+]

@@ -1,0 +1,67 @@
+"""Sampling, and the small operators around it."""
+
+import math
+
+import pytest
+import torch
+
+import torch_npu
+from fused.checking import FLOATS, assert_near
+from fused.narrow import call, e4m3
+from support import blocked_stream
+
+
+def kept_words(logits, p, k):
+    """From the least likely word up, as long as those that are dropped weigh at most 1 - p."""
+    least = sorted(logits)[-min(k, len(logits))]
+    words = sorted((value, word) for word, value in enumerate(logits) if value >= least)
+    weights = [math.exp(value) for value, _ in words]
+    first = next((i for i in range(len(words)) if sum(weights[: i + 1]) > (1 - p) * sum(weights)), -1)
+    return {word for _, word in words[first:]}
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("by_p", "by_k"), [(True, True), (True, False), (False, True)])
+def test_top_k_top_p(dtype, by_p, by_k):
+    # Halves make ties.
+    logits = (torch.randn(8, 40) * 4).round().div(2).to(dtype)
+    p, k = torch.tensor([0, 1, *torch.rand(6)]).to(dtype), torch.tensor([9, 40, 1, 2, 5, 17, 39, 99]).int()
+    found = call("npu_top_k_top_p", logits, p if by_p else None, k if by_k else None)
+    for row in range(8):
+        kept = kept_words(logits[row].tolist(), p[row].item() if by_p else 1, k[row].item() if by_k else 40)
+        assert found[row].tolist() == [
+            x if i in kept else -math.inf for i, x in enumerate(logits[row].tolist())
+        ]
+
+
+def test_top_k_top_p_needs_one_of_them():
+    with pytest.raises(RuntimeError, match="p or k is required"):
+        call("npu_top_k_top_p", torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8, e4m3], ids=str)
+def test_scatter_writes_through_strides_and_skips_padding(dtype):
+    whole, updates = torch.zeros(4, 2, 3, 5), torch.arange(30.0).view(2, 3, 5) % 16
+    indices = torch.tensor([[[3, 0], [-1, 0], [0, 2]], [[1, 1], [4, 0], [2, -1]]])
+    buffer = whole.to(dtype).npu()
+    cache = buffer[:, 1]
+    assert torch_npu.npu_scatter_nd_update_(cache, indices.npu(), updates.to(dtype).npu()) is cache
+    whole[3, 1, 0], whole[0, 1, 2], whole[1, 1, 1] = updates[0, 0], updates[0, 2], updates[1, 0]
+    assert buffer.cpu().float().equal(whole)
+
+
+def test_a_prefetch_is_only_checked():
+    weight = torch.ones(4, device="npu")
+    with blocked_stream():
+        assert torch_npu.npu_prefetch(weight, None, 1 << 20, 15) is None
+    for size, offset, message in ((0, 0, "max_size"), (1, 16, "16 bytes"), (1, -1, "offset")):
+        with pytest.raises(RuntimeError, match=message):
+            torch_npu.npu_prefetch(weight, weight, size, offset)
+
+
+def test_vllm_ascends_gemma_norm():
+    x, gamma = torch.randn(2, 3, 8).half(), torch.randn(8).half()
+    y, rstd = call("_C_ascend::npu_gemma_rms_norm", x, gamma, 0.1)
+    wanted = (x.double().square().mean(-1, keepdim=True) + 0.1).rsqrt()
+    assert_near(rstd, wanted)
+    assert_near(y, x.double() * wanted * (1 + gamma.double()))
