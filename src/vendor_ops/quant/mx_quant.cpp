@@ -24,7 +24,8 @@ const Define<NpuDynamicMxQuant> kDynamicMxQuant({
         [](const auto& a, Sizes& sizes) {
           ANYPU_EXPECT(a.block_size > 0 && a.block_size % 32 == 0 && a.block_size <= 1024,
                        "block_size must be a multiple of 32 up to 1024, but is ", a.block_size);
-          sizes.set("pairs", microscaling_of(a).scales_of({sizes["length"]}).shape[0]);
+          const Output scales = microscaling_of(a).scales_of(a.input.sym_sizes());
+          sizes.set("pairs", scales.shape[c10::maybe_wrap_dim(a.axis, a.input.dim())]);
         },
     .reference = [](const auto& a) -> Tensors {
       const auto [values, scales] = microscaling_of(a)(a.input);

@@ -23,7 +23,7 @@ struct UpdatedPlaces {
 
 const Define<NpuScatterNdUpdateInPlace> kScatterNdUpdate({
     .contract = R"(input: float|bool|int8|uint8|int16|int32|int64|float8_e4m3fn|float8_e5m2[+whole],
-                   indices: index[+places, depth], updates: input -> like(input))",
+                   indices: index[+places, depth], updates: input)",
     .check =
         [](const auto& a, Sizes&) {
           const int64_t depth = a.indices.sym_size(-1).guard_int(__FILE__, __LINE__);
