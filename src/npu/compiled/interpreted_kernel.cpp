@@ -147,6 +147,8 @@ void InterpretedKernel::run_for_sanitizer(const Tensors& tensors, const Reach& r
   runtime::Sanitizer& sanitizer = *runtime::Runtime::sanitizer();
   for (const runtime::Use& use : uses) sanitizer.keep_contents(use.region.begin());
   sanitizer.launching({.operation = name_, .site = current_source_line().text, .stream = &stream}, uses);
+  // A device's synchronization passes over a stream that has never had a task.
+  stream.queue().submit(runtime::make_task([] {}));
   // Where launches block, the program may count on the kernel having finished.
   if (launches_block(stream)) stream.synchronize();
 }
