@@ -23,8 +23,8 @@ def _has_determinism(mode: bool, *, warn_only: bool = False) -> bool:
     return current == (mode, warn_only)
 
 
-def _has_precision(backend: str, operation: str, precision: str) -> bool:
-    return torch._C._get_fp32_precision_getter(backend, operation) == precision
+def _has_precision(backend: str, operation: str, precision: str, **form: bool) -> bool:
+    return torch._C._get_fp32_precision_getter(backend, operation, **form) == precision
 
 
 def _has_value_of(getter: str) -> Callable[[object], bool]:

@@ -6,6 +6,7 @@
 #include "npu/findings/findings.h"
 #include "npu/handles.h"
 #include "npu/kernels/kernel_warnings.h"
+#include "torch_compat/event_flags.h"
 #include "torch_compat/torch_version.h"
 
 namespace anypu::npu {
@@ -88,7 +89,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     TORCH_CHECK(index == -1 || index == stream.device_index(), "An event of npu:", static_cast<int>(index),
                 " cannot be recorded on a stream of ", stream.device());
     const runtime::Stream& target = runtime_stream(stream);
-    if (*event == nullptr) *event = new runtime::Event(/*timed=*/flag == c10::EventFlag::BACKEND_DEFAULT);
+    if (*event == nullptr) *event = new runtime::Event(torch_compat::is_timed(flag));
     as_event(*event).record(target);
   }
   void block(void* event, const c10::Stream& stream) const override {

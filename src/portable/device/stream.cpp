@@ -1,11 +1,12 @@
 #include "anypu/stream.h"
 
 #include "portable/device/detection.h"
+#include "torch_compat/event_flags.h"
 
 namespace anypu {
 
 Event::Event(c10::DeviceType type, bool enable_timing)
-    : event_(type, enable_timing ? c10::EventFlag::BACKEND_DEFAULT : c10::EventFlag::PYTORCH_DEFAULT) {}
+    : event_(type, torch_compat::event_flag(enable_timing)) {}
 
 c10::Stream Event::checked(std::optional<c10::Stream> stream) const {
   if (!stream) return current_stream(event_.device_type());
@@ -35,8 +36,7 @@ void Event::synchronize() const {
 
 double Event::elapsed_time(const Event& end) const {
   if (!on_cpu() || !end.on_cpu()) return event_.elapsedTime(end.event_);
-  TORCH_CHECK_VALUE(event_.flag() == c10::EventFlag::BACKEND_DEFAULT &&
-                        end.event_.flag() == c10::EventFlag::BACKEND_DEFAULT,
+  TORCH_CHECK_VALUE(torch_compat::is_timed(event_.flag()) && torch_compat::is_timed(end.event_.flag()),
                     "elapsed_time: both events must be created with enable_timing");
   TORCH_CHECK_VALUE(recorded_at_ && end.recorded_at_, "elapsed_time: both events must be recorded first");
   return std::chrono::duration<double, std::milli>(*end.recorded_at_ - *recorded_at_).count();

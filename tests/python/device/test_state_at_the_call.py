@@ -108,6 +108,7 @@ def flip_each_way(x: torch.Tensor):
     return results
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_a_list_that_torchscript_changes_after_the_call():
     x, scripted = torch.randn(100, 100), torch.jit.script(flip_each_way)

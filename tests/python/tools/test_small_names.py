@@ -195,3 +195,18 @@ def test_hints_are_stored_and_change_no_result():
         npu.super_kernel_scope_end("block")
     """
     run_on(code)
+
+
+def test_what_a_serving_engine_reads_at_its_start():
+    options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+    assert options.op_timeout.total_seconds() == 10
+    options.op_timeout *= 3
+    assert options.op_timeout.total_seconds() == 30
+
+    assert torch_npu._C._npu_getOption("ACL_OP_DEBUG_OPTION") is None
+    torch_npu._C._npu_setOption({"ACL_DEBUG_DIR": "dumps"})
+    assert torch_npu._C._npu_getOption("ACL_DEBUG_DIR") == b"dumps"
+
+    torch_npu.profiler.dynamic_profile.step()
+    with pytest.raises(RuntimeError, match="ERR00007"):
+        torch_npu.profiler.dynamic_profile.init("profiles")

@@ -21,6 +21,7 @@
 #include "npu/kernels/executor.h"
 #include "runtime/streams/host_queue.h"
 #include "torch_compat/device_allocator.h"
+#include "torch_compat/event_flags.h"
 
 namespace anypu::npu::gpu {
 namespace {
@@ -38,8 +39,7 @@ bool is_done_or_failed(c10::function_ref<bool()> query) {
 
 struct GpuFence final : runtime::Fence {
   GpuFence(std::optional<c10::Stream> stream, bool timed)
-      : stream(stream),
-        event(kGpu, timed ? c10::EventFlag::BACKEND_DEFAULT : c10::EventFlag::PYTORCH_DEFAULT) {}
+      : stream(stream), event(kGpu, torch_compat::event_flag(timed)) {}
 
   bool reached() const override {
     return issued->reached() && is_done_or_failed([this] { return event.query(); });

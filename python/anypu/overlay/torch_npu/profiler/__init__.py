@@ -2,6 +2,7 @@
 
 from torch.profiler import ProfilerAction
 
+from . import dynamic_profile
 from ._options import (
     AiCMetrics,
     ExportType,
@@ -25,6 +26,7 @@ __all__ = [
     "ProfilerActivity",
     "ProfilerLevel",
     "_ExperimentalConfig",
+    "dynamic_profile",
     "profile",
     "schedule",
     "supported_activities",

@@ -81,7 +81,8 @@ class profile:
             profile_memory=profile_memory,
             with_stack=with_stack,
             with_flops=with_flops,
-            with_modules=with_modules,
+            # Newer releases warn of the keyword itself.
+            **({"with_modules": True} if with_modules else {}),
             experimental_config=torch._C._profiler._ExperimentalConfig(verbose=with_stack),
         )
 
