@@ -112,7 +112,7 @@ def environment(folder):
 
 @contextlib.contextmanager
 def started(folder, options, command, **variables):
-    """Yields `anypu run` of the command, whose output goes to output.txt. Nothing of it outlives the block."""
+    """Yields `anypu run` of the command, whose output goes to output.txt. None of it outlives the block."""
     checks = ["--fail-on", "refused", "--report", "report.json"]
     with open(folder / "output.txt", "w") as output:
         process = subprocess.Popen(

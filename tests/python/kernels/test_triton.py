@@ -11,8 +11,6 @@ from torch.testing import assert_close
 
 from support import blocked_stream, captured, run_on, run_plain
 
-pytestmark = pytest.mark.host_only("the interpreter cannot reach a GPU's memory")
-
 
 @triton.jit
 def add(x, y, out, n, BLOCK: tl.constexpr):
@@ -147,6 +145,23 @@ def test_bad_arguments_raise_at_the_call():
     move[(0,)](x, x, 99, 99)
     move[(1,)](torch.full((1,), 5.0).pin_memory(), x, 0, 1)
     assert x.tolist() == [1, 5, 1, 1]
+
+
+def test_an_interruption_on_the_calling_thread_is_raised_at_once():
+    @triton.constexpr_function
+    def interrupt():
+        raise KeyboardInterrupt
+
+    @triton.jit
+    def interrupted(x):
+        interrupt()
+
+    x = torch.ones(1, device="npu")
+    torch.npu.synchronize()
+    with pytest.raises(KeyboardInterrupt):
+        interrupted[(1,)](x)
+    with pytest.raises(RuntimeError, match="in interrupted"):
+        torch.npu.synchronize()
 
 
 def test_autotune_tries_each_configuration_and_takes_the_first_valid_one():

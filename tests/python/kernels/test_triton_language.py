@@ -12,7 +12,6 @@ from triton.language.extra.cann import extension, libdevice
 
 from anypu._integration.interpreter import builder, operators
 
-pytestmark = pytest.mark.host_only("the interpreter cannot reach a GPU's memory")
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 exp_by_another_name = tl.exp
 
@@ -217,8 +216,8 @@ def test_the_dialects_slices():
 
 
 UNARY = (
-    "exp exp2 log log2 log10 log1p expm1 sqrt rsqrt reciprocal sin cos tan asin acos atan sinh cosh tanh asinh "
-    "acosh atanh erf erfinv lgamma floor ceil trunc relu isnan isinf signbit abs"
+    "exp exp2 log log2 log10 log1p expm1 sqrt rsqrt reciprocal sin cos tan asin acos atan sinh cosh tanh "
+    "asinh acosh atanh erf erfinv lgamma floor ceil trunc relu isnan isinf signbit abs"
 )
 SAME_FUNCTIONS = {name: getattr(torch, name) for name in UNARY.split()} | {
     "nearbyint": torch.round,

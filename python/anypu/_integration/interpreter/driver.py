@@ -14,7 +14,6 @@ from torch_npu import npu
 from ..substitutes import absent
 from .functions import StaticAssertionError
 
-
 _needs_the_compiler = absent("Compiling a Triton kernel for npu", "the card's compiler is absent.")
 
 

@@ -88,7 +88,7 @@ def _argument(name: str, value: Any, tensors: _Tensors, annotation: str = "") ->
     raise TypeError(f"a Triton kernel cannot take {type(value).__name__} as its argument {name!r}")
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
     """With the kernel's lines, innermost first. Triton's own are left out."""
     text = f"{type(error).__name__} in program {program.index}: {error}"
     for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
@@ -108,6 +108,9 @@ def _run_programs(call: Callable[[], None], grid: tuple[int, ...], debug: bool, 
                 program.index = x, y, z
                 call()
     except Exception as error:
+        return _describe(error)
+    except BaseException as error:
+        program.interruption = error
         return _describe(error)
     finally:
         program.memory = None
@@ -136,4 +139,9 @@ def launch(jitted: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> N
     debug = bool(kwargs.get("debug", getattr(jitted, "debug", None)) or triton.knobs.runtime.debug)
     call = functools.partial(kernel.function, *arguments)
     programs = functools.partial(_run_programs, call, (*sizes, 1, 1)[:3], debug)
-    kernel.native.launch(tensors, programs, math.prod(sizes) <= _MOST_PROGRAMS_OF_A_TINY_LAUNCH)
+    try:
+        kernel.native.launch(tensors, programs, math.prod(sizes) <= _MOST_PROGRAMS_OF_A_TINY_LAUNCH)
+    finally:
+        # Ctrl-C, or a signal handler's exit, must not wait for a synchronization.
+        if interruption := vars(program).pop("interruption", None):
+            raise interruption
