@@ -22,7 +22,7 @@ struct Lengths {
 
   c10::SymInt count() const { return tensor.defined() ? tensor.sym_numel() : c10::SymInt(std::ssize(list)); }
   std::vector<int64_t> values() const {
-    return tensor.defined() ? integers_in(tensor) : C10_AS_INTARRAYREF_SLOW(list).vec();
+    return tensor.defined() ? indices_in(tensor) : C10_AS_INTARRAYREF_SLOW(list).vec();
   }
 
   Tensor tensor;

@@ -47,7 +47,7 @@ void check_gather(const Gather& a) {
 
 // As many as there is room for. The kernel rounds a start down to its block.
 Tensor gathered_slots(const Gather& a, const Tensor& cache) {
-  const std::vector<int64_t> lengths = integers_in(a.lengths), starts = integers_in(a.starts);
+  const std::vector<int64_t> lengths = indices_in(a.lengths), starts = indices_in(a.starts);
   Tensors slots{a.table.new_empty({0}, at::kLong)};
   int64_t room = a.key.size(0);
   for (int64_t i = 0; i + int64_t{a.are_totals} < std::ssize(lengths); ++i) {
@@ -71,7 +71,8 @@ void gather_tokens(const Gather& a) {
     const Tensor rows = (slots >= 0).nonzero().squeeze(1), filled = tokens.narrow(0, 0, slots.size(0));
     c10::DimVector shape(tokens.sizes());
     shape[0] = rows.size(0);
-    filled.zero_().index_put_({rows}, read_slots(cache, slots).reshape(shape));
+    filled.zero_().index_put_(c10::List<std::optional<Tensor>>{rows},
+                              read_slots(cache, slots).reshape(shape));
   }
 }
 
@@ -104,7 +105,7 @@ const Define<AtbNpuPagedCacheLoad> kCacheLoad({
     .contract =
         "key_cache: any[blocks, a, b, c], value_cache: any[blocks, d, e, f], context_lens: int32[lengths]",
     .compose = [](const auto& a) -> Tensors {
-      const std::vector<int64_t> lengths = integers_in(a.context_lens);
+      const std::vector<int64_t> lengths = indices_in(a.context_lens);
       ANYPU_EXPECT(std::ranges::all_of(lengths, [](int64_t length) { return length >= 0; }),
                    "context_lens cannot be negative, but is ", c10::IntArrayRef(lengths));
       const int64_t tokens =

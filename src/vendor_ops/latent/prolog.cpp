@@ -102,8 +102,12 @@ void compute_prolog(const auto& a, double query_factor, double key_factor, Resul
   }
   const Tensors values{query.values, rope, query.scales, normed.values, normed.scales};
   for (size_t i = 0; i < out.size(); ++i) {
-    if (out[i].numel() > 0)
-      values[i].defined() ? out[i].copy_(values[i].reshape(out[i].sizes())) : out[i].zero_();
+    if (out[i].numel() == 0) continue;
+    if (values[i].defined()) {
+      out[i].copy_(values[i].reshape(out[i].sizes()));
+    } else {
+      out[i].zero_();
+    }
   }
 }
 

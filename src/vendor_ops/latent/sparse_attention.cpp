@@ -57,7 +57,7 @@ void check_batch(const SparseBatch& a) {
 std::vector<int64_t> sparse_lengths(const char* name, const Tensor& given, bool are_totals, int64_t count,
                                     int64_t room) {
   if (!given.defined()) return std::vector(count, room);
-  std::vector<int64_t> lengths = integers_in(given);
+  std::vector<int64_t> lengths = indices_in(given);
   if (are_totals) return lengths_from_totals(name, lengths, room);
   for (const int64_t length : lengths) {
     ANYPU_EXPECT_VALUE(length >= 0 && length <= room, name, " hold ", length, ", but there is room for ",
@@ -100,7 +100,7 @@ Tensor keys_of(const SparseBatch& a, const Tensor& all, const Sequence& sequence
 Tensor sparse_part(const SparseBatch& a, const Tensor& whole) {
   if (!a.is_paged()) return whole;
   const Tensor cache = whole.dim() == 3 ? whole.unsqueeze(3) : whole;
-  const std::vector<int64_t> lengths = integers_in(a.key_lengths);
+  const std::vector<int64_t> lengths = indices_in(a.key_lengths);
   Tensors slots{a.table.new_empty({0}, at::kLong)};
   for (int64_t i = 0; i < std::ssize(lengths); ++i) {
     slots.push_back(slots_in(cache, a.table[i], std::min(lengths[i], cache.size(1) * a.table.size(1))));

@@ -8,7 +8,7 @@
 #include "vendor_ops/cores/attention/cache.h"
 #include "vendor_ops/recurrent/schemas.h"
 
-namespace anypu::vendor_ops {
+namespace anypu::vendor_ops::attention {
 namespace {
 
 using Convolution = AnypuCausalConv1d;
@@ -49,10 +49,9 @@ Tensor convolve(const Convolution& a, const Tensor& x, const Tensor& state, bool
 }
 
 void compute_convolution(const Convolution& a, Results /*out*/) {
-  using attention::integers_in;
-  const std::vector<int64_t> starts = integers_in(a.query_start_loc), rows = integers_in(a.cache_indices);
-  const std::vector<int64_t> continues = integers_in(a.has_initial_state),
-                             accepted = integers_in(a.num_accepted_tokens);
+  const std::vector<int64_t> starts = indices_in(a.query_start_loc), rows = indices_in(a.cache_indices);
+  const std::vector<int64_t> continues = indices_in(a.has_initial_state),
+                             accepted = indices_in(a.num_accepted_tokens);
   const int64_t spare = a.conv_states.size(1) - (a.weight.size(0) - 1);
   for (int64_t i = 0; i < sequences_in(a); ++i) {
     const int64_t row = rows.empty() ? i : rows[i];
@@ -89,4 +88,4 @@ const Define<Convolution> kCausalConvolution({
 });
 
 }  // namespace
-}  // namespace anypu::vendor_ops
+}  // namespace anypu::vendor_ops::attention

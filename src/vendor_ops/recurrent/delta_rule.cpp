@@ -8,10 +8,8 @@
 #include "vendor_ops/cores/attention/sequences.h"
 #include "vendor_ops/recurrent/schemas.h"
 
-namespace anypu::vendor_ops {
+namespace anypu::vendor_ops::attention {
 namespace {
-
-using attention::integers_in;
 
 // Packed tokens in float32, with a query and a key for each head of the value.
 class DeltaRule {
@@ -19,11 +17,11 @@ class DeltaRule {
   // The gates are the logarithms of the decay, of a head and of each of its columns. Either may be undefined.
   DeltaRule(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& beta,
             const Tensor& gate, const Tensor& column_gate, double scale)
-      : query_(as_float(query).repeat_interleave(value.size(1) / query.size(1), 1).unsqueeze(3) * scale),
+      : output(value.new_zeros(value.sizes(), at::kFloat)),
+        query_(as_float(query).repeat_interleave(value.size(1) / query.size(1), 1).unsqueeze(3) * scale),
         key_(as_float(key).repeat_interleave(value.size(1) / key.size(1), 1).unsqueeze(3)),
         value_(as_float(value).unsqueeze(3)),
-        beta_(as_float(beta).unsqueeze(2).unsqueeze(3)),
-        output(value.new_zeros(value.sizes(), at::kFloat)) {
+        beta_(as_float(beta).unsqueeze(2).unsqueeze(3)) {
     Tensor total = beta_.new_zeros(beta_.sizes());
     if (gate.defined()) total = total + gate.unsqueeze(2).unsqueeze(3);
     if (column_gate.defined()) total = total + column_gate.unsqueeze(2);
@@ -54,12 +52,11 @@ class DeltaRule {
     }
   }
 
- private:
-  Tensor query_, key_, value_, beta_, decay_;
-
- public:
   // Zero for tokens of no sequence.
   const Tensor output;
+
+ private:
+  Tensor query_, key_, value_, beta_, decay_;
 };
 
 void check_heads(const Sizes& sizes) {
@@ -84,7 +81,7 @@ Tensor strength(const Tensor& beta, bool is_logit) { return is_logit ? as_float(
 Tensor advance_cached(const DeltaRule& rule, const Tensor& cache, c10::IntArrayRef lengths, int64_t token,
                       const Tensor& indices, const Tensor& accepted_counts) {
   rule.check_lengths(lengths, token);
-  const std::vector<int64_t> rows = integers_in(indices), accepted = integers_in(accepted_counts);
+  const std::vector<int64_t> rows = indices_in(indices), accepted = indices_in(accepted_counts);
   for (int64_t sequence = 0; sequence < std::ssize(lengths); token += lengths[sequence++]) {
     if (lengths[sequence] == 0) continue;
     const int64_t first = indices.dim() == 2 ? sequence * indices.size(1) : token;
@@ -124,7 +121,7 @@ const Define<NpuChunkGatedDeltaRule> kChunkedDeltaRule({
     .reference = [](const auto& a) -> Tensors {
       const DeltaRule rule(a.query, a.key, a.value, a.beta, a.g, {}, *a.scale);
       const Tensor states = a.initial_state.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
-      rule.run(states, integers_in(a.actual_seq_lengths));
+      rule.run(states, indices_in(a.actual_seq_lengths));
       return {rule.output, states};
     },
 });
@@ -137,7 +134,7 @@ const Define<NpuRecurrentGatedDeltaRule> kRecurrentDeltaRule({
     .check = [](const auto&, Sizes& sizes) { check_heads(sizes); },
     .reference = [](const auto& a) -> Tensors {
       const DeltaRule rule(a.query, a.key, a.value, a.beta, a.g, a.gk, *a.scale);
-      return {advance_cached(rule, a.state, integers_in(a.actual_seq_lengths), 0, a.ssm_state_indices,
+      return {advance_cached(rule, a.state, indices_in(a.actual_seq_lengths), 0, a.ssm_state_indices,
                              a.num_accepted_tokens)};
     },
     .picks = [](const auto& a, const Tensor& whole) { return indexed_states(whole, a.ssm_state_indices); },
@@ -172,7 +169,7 @@ const Define<AnypuRecurrentGatedDeltaRule> kSubstituteRecurrentRule({
       const DeltaRule rule(normalized(a.query, a.use_qk_l2norm_in_kernel),
                            normalized(a.key, a.use_qk_l2norm_in_kernel), a.value,
                            strength(a.beta, a.use_beta_sigmoid_in_kernel), gate, a.gk, *a.scale);
-      const std::vector<int64_t> lengths = integers_in(a.actual_seq_lengths);
+      const std::vector<int64_t> lengths = indices_in(a.actual_seq_lengths);
       return {advance_cached(rule, a.state, c10::IntArrayRef(lengths).slice(1), lengths[0],
                              a.ssm_state_indices, a.num_accepted_tokens)};
     },
@@ -204,13 +201,13 @@ const Define<AnypuChunkGatedDeltaRule> kSubstituteChunkedRule({
                            normalized(packed(a.k), a.use_qk_l2norm_in_kernel), packed(a.v),
                            strength(packed(a.beta), a.use_beta_sigmoid_in_kernel), packed(a.g), {}, a.scale);
       const Tensor states = a.initial_state.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
-      rule.run(states, a.cu_seqlens.empty()
-                           ? std::vector(a.q.size(0), a.q.size(1))
-                           : attention::lengths_from_totals(
-                                 "cu_seqlens", c10::IntArrayRef(a.cu_seqlens).slice(1), a.q.size(1)));
+      rule.run(states,
+               a.cu_seqlens.empty()
+                   ? std::vector(a.q.size(0), a.q.size(1))
+                   : lengths_from_totals("cu_seqlens", c10::IntArrayRef(a.cu_seqlens).slice(1), a.q.size(1)));
       return {rule.output.view(a.v.sizes()), states};
     },
 });
 
 }  // namespace
-}  // namespace anypu::vendor_ops
+}  // namespace anypu::vendor_ops::attention

@@ -6,6 +6,7 @@
 #include <ATen/core/List.h>
 #include <ATen/ops/arange.h>
 
+#include "vendor_ops/cores/row_groups.h"
 #include "vendor_ops/framework/checks.h"
 
 namespace anypu::vendor_ops::attention {
@@ -22,10 +23,8 @@ bool is_nz(const at::Tensor& cache, const c10::SymInt& heads, const c10::SymInt&
          cache.sym_size(1) * nz_piece(cache) == heads * width;
 }
 
-std::vector<int64_t> integers_in(const at::Tensor& tensor) {
-  if (!tensor.defined()) return {};
-  const at::Tensor values = tensor.to(at::kCPU, at::kLong).contiguous();
-  return {values.const_data_ptr<int64_t>(), values.const_data_ptr<int64_t>() + values.numel()};
+std::vector<int64_t> indices_in(const at::Tensor& tensor) {
+  return tensor.defined() ? integers_in(tensor) : std::vector<int64_t>();
 }
 
 void write_slots(const char* name, const at::Tensor& cache, const at::Tensor& tokens,

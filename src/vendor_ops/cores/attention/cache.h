@@ -16,7 +16,8 @@ bool is_nz(const at::Tensor& cache, const c10::SymInt& heads, const c10::SymInt&
 
 // These need values, so they are for the stream.
 
-std::vector<int64_t> integers_in(const at::Tensor& tensor);
+// Empty for an undefined tensor.
+std::vector<int64_t> indices_in(const at::Tensor& tensor);
 
 // Skips negative slots, with which graphs pad their batches. Throws a Refusal that has `name` for one that is
 // too large.
