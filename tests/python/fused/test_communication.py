@@ -243,7 +243,10 @@ def assert_limit(message, crossing, close=None):
 @on_every_rank
 def test_the_limits_of_an_a2(rank, size):
     """A source line warns once, so each call has its own."""
-    scatter, alone = torch.ops.npu.npu_mm_reduce_scatter_base, [dist.new_group([r]) for r in range(size)][rank]
+    scatter, alone = (
+        torch.ops.npu.npu_mm_reduce_scatter_base,
+        [dist.new_group([r]) for r in range(size)][rank],
+    )
     x, where = ones(2, 256), (world(), size)
     by_itself = x, x.T, alone._get_backend(torch.device("npu")).get_hccl_comm_name(rank), 1
     codes, scale = x.char(), ones(1, 2).float()
