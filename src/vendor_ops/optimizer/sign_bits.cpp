@@ -18,8 +18,7 @@ const Define<NpuSignBitsPack> kSignBitsPack({
     .check = [](const auto& a,
                 Sizes& sizes) { sizes.set("bytes", per_row((sizes["signs"] + 7) / 8, a.size)); },
     .reference = [](const auto& a) -> Tensors {
-      const Tensor bytes =
-          codes::pack(at::constant_pad_nd(a.input >= 0, {0, -a.input.numel() & 7}), 1);
+      const Tensor bytes = codes::pack(at::constant_pad_nd(a.input >= 0, {0, -a.input.numel() & 7}), 1);
       return {bytes.view({a.size, bytes.numel() / a.size})};
     },
 });
