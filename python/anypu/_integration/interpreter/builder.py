@@ -75,6 +75,8 @@ def store_lanes(pointers: TensorHandle, mask: Array | None, values: Array) -> No
 
 
 class _Builder(interpreter.InterpreterBuilder):
+    options: Any
+
     def __init__(self) -> None:
         super().__init__()
         self.options = dataclasses.replace(

@@ -53,7 +53,7 @@ _REPLACED: dict[str, _Function] = {
 }
 _METHODS = _REPLACED | {"to": functions.cast} | extension.METHODS
 # By identity, since hashing a kernel parses it. Each entry keeps its key alive.
-_callees: dict[int, tuple[Any, _Function]] = {
+_callees: dict[int, tuple[Any, Any]] = {
     id(called): (called, instead)
     for called, instead in [
         *((getattr(tl, name), instead) for name, instead in _REPLACED.items()),

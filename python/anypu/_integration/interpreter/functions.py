@@ -59,8 +59,8 @@ def as_int(value: Any) -> int:
 
 
 def static_range(arg1: Any, arg2: Any = None, step: Any = None) -> range:
-    bounds = (0, arg1) if arg2 is None else (arg1, arg2)
-    return range(*map(as_int, bounds), 1 if step is None else as_int(step))
+    start, end = (0, arg1) if arg2 is None else (arg1, arg2)
+    return range(as_int(start), as_int(end), 1 if step is None else as_int(step))
 
 
 def loop_range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **hints: Any) -> Iterator[tl.tensor]:
