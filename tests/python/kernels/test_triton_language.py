@@ -1,5 +1,6 @@
 """What interpreted Triton kernels compute, against PyTorch on the CPU."""
 
+import functools
 import itertools
 
 import pytest
@@ -10,7 +11,7 @@ from torch.testing import assert_close
 from triton.language.extra import libdevice as portable_libdevice
 from triton.language.extra.cann import extension, libdevice
 
-from anypu._integration.interpreter import builder, operators
+from anypu._integration.interpreter import builder, calls, operators
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 exp_by_another_name = tl.exp
@@ -246,7 +247,7 @@ def test_the_dialects_mathematics(dtype):
     check(binary, x, x**2 + x.atan2(x + 1) * x.log1p())
 
 
-@pytest.mark.parametrize("name", operators.BINARY)
+@pytest.mark.parametrize("name", [*operators.BINARY, "minimum", "maximum", "where"])
 def test_an_operators_shortcut_agrees_with_tritons_rules(name):
     builder.adapt_triton()
     dtypes = [tl.int1, tl.int8, tl.uint8, tl.int32, tl.uint32, tl.int64, tl.uint64, tl.float16, tl.float32]
@@ -262,7 +263,12 @@ def test_an_operators_shortcut_agrees_with_tritons_rules(name):
             return type(error)
         return result.type, result.handle.data.dtype, result.handle.data.tobytes()
 
+    mask = [block(tl.int32, (2, 3)).__gt__(0, _semantic=builder.semantic)] if name == "where" else []
+    short = operators.BINARY.get(name) or functools.partial(calls.callee(getattr(tl, name)), *mask)
+
     def by_the_rules(a, b):
+        if name not in operators.BINARY:
+            return getattr(tl, name)(*mask, a, b, _semantic=builder.semantic)
         if isinstance(a, tl.tensor):
             return getattr(a, f"__{name}__")(b, _semantic=builder.semantic)
         return getattr(b, f"__r{name}__")(a, _semantic=builder.semantic)
@@ -270,10 +276,10 @@ def test_an_operators_shortcut_agrees_with_tritons_rules(name):
     makers = [
         lambda dtype=dtype, shape=shape: block(dtype, shape) for dtype in dtypes for shape in ((), (2, 3))
     ]
-    numbers = [[3, 1000], [-3, -1000], [0.1, 1e30], [2**31, 2**40]]
+    numbers = [[3, 1000], [-3, -1000], [0.1, 1e30], [2**31, 2**32 - 1, 2**40]]
     pairs = [[(a(), b()) for _ in range(2)] for a, b in itertools.product(makers, repeat=2)]
     pairs += [[(make(), each) for each in same_kind] for make in makers for same_kind in numbers]
     pairs += [[(each, make()) for each in same_kind] for make in makers for same_kind in numbers]
     with builder.np.errstate(all="ignore"):
         for a, b in itertools.chain(*pairs):
-            assert outcome(operators.BINARY[name], a, b) == outcome(by_the_rules, a, b), (str(a), str(b))
+            assert outcome(short, a, b) == outcome(by_the_rules, a, b), (str(a), str(b))

@@ -246,16 +246,27 @@ def _initialize_handle(self: Any, data: Array, dtype: tl.dtype) -> None:
     self.data, self.dtype, self.attr = data, dtype, {}
 
 
+def _with_element(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    known: dict[tuple[str, str], Any] = {}
+
+    def with_element_ty(self: tl.block_type, scalar_ty: tl.dtype) -> Any:
+        key = self.name, scalar_ty.name
+        return known.get(key) or known.setdefault(key, original(self, scalar_ty))
+
+    return with_element_ty
+
+
 def _sizes(value: tl.tensor) -> Any:
     return value.type.shape if value.type.is_block() else ()
 
 
 @functools.cache
 def adapt_triton() -> None:
-    """All that changes in Triton's language. The last five mean the same as before, and take less time."""
+    """All that changes in Triton's language. The last six mean the same as before, and take less time."""
     tl.core.validate_block_shape = _count_elements
     for kind in (tl.dtype, tl.block_type):
         _stay_tritons_type(kind)
+    tl.block_type.with_element_ty = _with_element(tl.block_type.with_element_ty)
     tl.tensor.shape = _Derived(lambda value: tl.tuple([tl.constexpr(size) for size in _sizes(value)]))
     tl.tensor.numel = _Derived(lambda value: tl.constexpr(math.prod(_sizes(value))))
     tl.tensor.__init__ = _initialize_tensor

@@ -38,6 +38,8 @@ def _sort(x: Any, dim: Any = None, descending: Any = False) -> Any:
 
 _REPLACED: dict[str, _Function] = {
     **functions.MATH,
+    **functions.ARITHMETIC,
+    "where": operators.where,
     **dict.fromkeys(("multiple_of", "max_contiguous", "max_constancy", "condition"), functions.hinted),
     "load": functions.load,
     "store": functions.store,
@@ -59,8 +61,8 @@ _callees: dict[int, tuple[Any, Any]] = {
         *((getattr(tl, name), instead) for name, instead in _REPLACED.items()),
         (tl.core._reduce_with_indices, _reduce_with_indices),
         (range, functions.loop_range),
-        (min, functions.extreme(min, tl.minimum)),
-        (max, functions.extreme(max, tl.maximum)),
+        (min, functions.extreme(min, functions.ARITHMETIC["minimum"])),
+        (max, functions.extreme(max, functions.ARITHMETIC["maximum"])),
         (print, functools.partial(tl.device_print, _semantic=semantic)),
         (float, lambda value: float(plain(value))),
         (int, lambda value: int(plain(value))),
@@ -90,7 +92,7 @@ def callee(called: Any) -> _Function:
 
 
 def _method(owner: Any, name: str) -> _Function:
-    if name == "to" and isinstance(plain(owner), int | float):
+    if name == "to" and isinstance(plain(owner), (int, float)):
         owner = semantic.to_tensor(owner)
     if type(owner) is tl.tensor:
         return MethodType(_METHODS.get(name) or callee(getattr(tl.tensor, name)), owner)

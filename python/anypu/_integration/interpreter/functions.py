@@ -1,5 +1,6 @@
 """The functions of Triton's language that need its compiler, or that take more in Triton-Ascend."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +21,10 @@ from .builder import (
     through_torch,
 )
 from .floats import Array, storage_of
-from .operators import assigned, plain
+from .operators import BINARY, assigned, plain, with_shortcuts
+
+# Triton's rules allow every conversion among these.
+_USUAL_TYPES = {"int32", "uint32", "int64", "uint64", "fp16", "bf16", "fp32"}
 
 
 class StaticAssertionError(AssertionError):
@@ -50,6 +54,37 @@ MATH = {
     "rsqrt": elementwise(lambda x: 1 / np.sqrt(x)),
     "div_rn": elementwise(np.divide),
     "erf": elementwise(through_torch(torch.erf)),
+}
+
+
+def _extreme_by_element(builtin: Callable[..., tl.tensor], compute: np.ufunc) -> Callable[..., tl.tensor]:
+    by_rules = functools.partial(builtin, _semantic=semantic)
+    usual = with_shortcuts(builtin.__name__, compute, by_rules)
+    return lambda x, y, propagate_nan=None: (
+        usual(x, y) if propagate_nan is None else by_rules(x, y, propagate_nan)
+    )
+
+
+def _spelled_out(name: str) -> Callable[..., Any]:
+    return lambda x, y, sanitize_overflow=True: BINARY[name](x if type(y) is tl.tensor else assigned(x), y)
+
+
+def _high_word(x: Any, y: Any) -> tl.tensor:
+    """Random numbers spend most of their time here."""
+    x, y = assigned(x), assigned(y)
+    if x.dtype.name == y.dtype.name == "uint32":
+        product = x.handle.data.astype(np.uint64) * y.handle.data
+        wider = max(x, y, key=lambda each: len(shape_of(each)))
+        if product.shape == wider.handle.data.shape:
+            return tl.tensor(handle_of(product >> 32, tl.uint32), wider.type)
+    return tl.umulhi(x, y, _semantic=semantic)
+
+
+ARITHMETIC = {
+    "umulhi": _high_word,
+    "minimum": _extreme_by_element(tl.minimum, np.fmin),
+    "maximum": _extreme_by_element(tl.maximum, np.fmax),
+    **{name: _spelled_out(name) for name in ("add", "sub", "mul")},
 }
 
 
@@ -96,10 +131,19 @@ def extreme(in_python: Callable[..., Any], by_element: Callable[..., tl.tensor])
         if not any(type(each) is tl.tensor for each in (first, *others)):
             return in_python(*map(plain, (first, *others)))
         for other in others:
-            first = by_element(first, other, _semantic=semantic)
+            first = by_element(first, other)
         return first
 
     return apply
+
+
+def _converted(value: tl.tensor, dtype: tl.dtype) -> tl.tensor:
+    source = value.dtype
+    if source is dtype:
+        return value
+    if type(source) is type(dtype) is tl.dtype and source.name in _USUAL_TYPES and dtype.name in _USUAL_TYPES:
+        return tl.tensor(handle_of(numbers_of(value.handle), dtype), block_of(dtype, shape_of(value)))
+    return semantic.cast(value, dtype)
 
 
 def cast(
@@ -109,6 +153,8 @@ def cast(
     bitcast: Any = False,
     overflow_mode: Any = None,
 ) -> tl.tensor:
+    if type(input) is tl.tensor and not (fp_downcast_rounding or bitcast or overflow_mode):
+        return _converted(input, plain(dtype))
     input, dtype, overflow_mode = semantic.to_tensor(input), plain(dtype), plain(overflow_mode)
     if overflow_mode not in (None, "trunc", "saturate"):
         raise ValueError(f"overflow_mode must be 'trunc' or 'saturate', not {overflow_mode!r}")
@@ -143,7 +189,7 @@ def load(
     if rest or named or not (is_masked or mask is other is None) or not _is_simple(pointer, mask, other):
         return tl.load(pointer, mask, other, *rest, **named, _semantic=semantic)
     element = pointer.dtype.element_ty
-    padding = None if other is None else semantic.cast(other, element).handle.data
+    padding = None if other is None else _converted(other, element).handle.data
     handle = load_lanes(pointer.handle, mask.handle.data if is_masked else None, padding)
     return tl.tensor(handle, block_of(element, shape_of(pointer)))
 
@@ -154,5 +200,5 @@ def store(pointer: Any, value: Any, mask: Any = None, *rest: Any, **named: Any) 
     if rest or named or not (is_masked or mask is None) or not _is_simple(pointer, value, mask):
         tl.store(pointer, value, mask, *rest, **named, _semantic=semantic)
         return
-    data = semantic.cast(value, pointer.dtype.element_ty).handle.data
+    data = _converted(value, pointer.dtype.element_ty).handle.data
     store_lanes(pointer.handle, mask.handle.data if is_masked else None, data)

@@ -4,6 +4,7 @@ Triton's type rules take many times longer than NumPy's arithmetic. So they run 
 operand types, and later operands of those types go straight to NumPy.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ from triton.runtime.interpreter import TensorHandle
 
 from .builder import semantic, shape_of, tensor_of
 from .floats import HELD_AS_BITS, Array, storage_of
+
+_Binary = Callable[[Any, Any], Any]
 
 
 class NotScalarError(ValueError):
@@ -34,36 +37,40 @@ def _kind_of(value: Any) -> Any:
     if kind is tl.tensor:
         return value.type.name
     if kind is int:
-        return (int, value < 0) if -(2**31) <= value < 2**31 else None
+        return (int, value >> 31) if -(2**31) <= value < 2**32 else None
     return float if kind is float and not (0 < abs(value) < 1e-37 or 1e38 < abs(value) < np.inf) else None
 
 
-def _learn(name: str, compute: Any, a: Any, b: Any, result: tl.tensor) -> Callable[[Any, Any], Any] | None:
-    kind, dtype = result.type, result.dtype
+def _array_of(value: Any, storage: np.dtype[Any]) -> Array:
+    return (value.handle.data if type(value) is tl.tensor else np.array(value)).astype(storage, copy=False)
+
+
+def _suits_numpy(common: tl.dtype, a: Any, b: Any) -> bool:
     dtypes = [each.dtype for each in (a, b) if type(each) is tl.tensor]
+    if any(each.is_ptr() or each.name in HELD_AS_BITS for each in (common, *dtypes)):
+        return False
+    # A number may not fit a narrow integer, which the rules must say.
+    return len(dtypes) == 2 or not any(each.is_int() and each.int_bitwidth < 32 for each in dtypes)
+
+
+def _learn(name: str, compute: Any, a: Any, b: Any, result: tl.tensor) -> _Binary | None:
+    kind, dtype = result.type, result.dtype
     if dtype.is_ptr():
         return _pointer_step(kind) if name == "add" and type(a) is tl.tensor and a.dtype.is_ptr() else None
     common = dtype
     if name in _COMPARISONS:
         common = semantic.binary_op_type_checking_impl(semantic.to_tensor(a), semantic.to_tensor(b))[0].dtype
-    if any(each.is_ptr() or each.name in HELD_AS_BITS for each in (common, *dtypes)):
+    if not _suits_numpy(common, a, b) or (common.is_bool() and name not in ("and", "or", "xor")):
         return None
-    # A number may not fit a narrow integer, which the rules must say.
-    is_narrow = any(each.is_int() and each.int_bitwidth < 32 for each in dtypes)
-    if is_narrow and (len(dtypes) < 2 or name not in ("and", "or", "xor")):
+    # Mixed integers divide in their common type, which the result does not show.
+    if name == "truediv" and all(type(each) is tl.tensor and each.dtype.is_int() for each in (a, b)):
         return None
     storage = storage_of(common)
-
-    def shortcut(a: Any, b: Any) -> tl.tensor:
-        left = (
-            a.handle.data.astype(storage, copy=False) if type(a) is tl.tensor else np.array(a).astype(storage)
-        )
-        right = (
-            b.handle.data.astype(storage, copy=False) if type(b) is tl.tensor else np.array(b).astype(storage)
-        )
-        return tl.tensor(TensorHandle(compute(left, right), dtype), kind)
-
-    return shortcut
+    if type(a) is type(b) is tl.tensor and a.dtype == b.dtype == common:
+        return lambda a, b: tl.tensor(TensorHandle(compute(a.handle.data, b.handle.data), dtype), kind)
+    return lambda a, b: tl.tensor(
+        TensorHandle(compute(_array_of(a, storage), _array_of(b, storage)), dtype), kind
+    )
 
 
 def _pointer_step(kind: tl.dtype) -> Callable[[Any, Any], tl.tensor]:
@@ -76,32 +83,42 @@ def _pointer_step(kind: tl.dtype) -> Callable[[Any, Any], tl.tensor]:
     return shortcut
 
 
-def _binary(name: str, compute: Any) -> Callable[[Any, Any], Any]:
-    in_python = getattr(operator, f"__{name}__")
-    forward, reflected = getattr(tl.tensor, f"__{name}__"), getattr(tl.tensor, f"__r{name}__")
-    shortcuts: dict[tuple[Any, Any], Callable[[Any, Any], Any] | None] = {}
+def with_shortcuts(name: str, compute: Any, by_rules: _Binary, in_python: _Binary | None = None) -> _Binary:
+    """`compute` does to arrays of one type what `by_rules` does to tensors."""
+    shortcuts: dict[tuple[Any, Any], _Binary | None] = {}
 
     def apply(a: Any, b: Any) -> Any:
         if type(a) is not tl.tensor:
             a = plain(a)
             if type(b) is not tl.tensor:
-                return in_python(a, plain(b))
+                return (in_python or by_rules)(a, plain(b))
         elif type(b) is tl.constexpr:
             b = b.value
-        kinds = _kind_of(a), _kind_of(b)
+        kinds = (
+            a.type.name if type(a) is tl.tensor else _kind_of(a),
+            b.type.name if type(b) is tl.tensor else _kind_of(b),
+        )
         if shortcut := shortcuts.get(kinds):
             return shortcut(a, b)
-        if name in ("eq", "ne") and (a is None or b is None):
-            return name == "ne"
-        if type(a) is tl.tensor:
-            result = forward(a, b, _semantic=semantic)
-        else:
-            result = reflected(b, a, _semantic=semantic)
+        result = by_rules(a, b)
         if kinds not in shortcuts and None not in kinds:
             shortcuts[kinds] = _learn(name, compute, a, b, result)
         return result
 
     return apply
+
+
+def _binary(name: str, compute: Any) -> _Binary:
+    forward, reflected = getattr(tl.tensor, f"__{name}__"), getattr(tl.tensor, f"__r{name}__")
+
+    def by_rules(a: Any, b: Any) -> Any:
+        if name in ("eq", "ne") and (a is None or b is None):
+            return name == "ne"
+        if type(a) is tl.tensor:
+            return forward(a, b, _semantic=semantic)
+        return reflected(b, a, _semantic=semantic)
+
+    return with_shortcuts(name, compute, by_rules, getattr(operator, f"__{name}__"))
 
 
 _COMPARISONS = {
@@ -128,6 +145,22 @@ _ARITHMETIC = {
 BINARY = {name: _binary(name, compute) for name, compute in (_ARITHMETIC | _COMPARISONS).items()}
 
 
+_selections: dict[tuple[Any, ...], tl.dtype] = {}
+
+
+def where(condition: Any, x: Any, y: Any) -> tl.tensor:
+    x, y = plain(x), plain(y)
+    kinds = _kind_of(condition), _kind_of(x), _kind_of(y)
+    if (kind := _selections.get(kinds)) is not None:
+        storage = storage_of(kind)
+        chosen = np.where(condition.handle.data, _array_of(x, storage), _array_of(y, storage))
+        return tl.tensor(TensorHandle(chosen, kind.scalar), kind)
+    result = tl.where(condition, x, y, _semantic=semantic)
+    if None not in kinds and type(condition) is tl.tensor and _suits_numpy(result.dtype, x, y):
+        _selections[kinds] = result.type
+    return result
+
+
 def negative(value: Any) -> Any:
     return semantic.minus(value) if type(value) is tl.tensor else -plain(value)
 
@@ -137,7 +170,7 @@ def inverse(value: Any) -> Any:
 
 
 def _as_mask(value: tl.tensor) -> tl.tensor:
-    return semantic.cast(value, tl.int1)
+    return value if value.dtype is tl.int1 else semantic.cast(value, tl.int1)
 
 
 def negation(value: Any) -> Any:
@@ -180,7 +213,10 @@ def attribute(value: Any, name: str) -> Any:
     return value if name == "value" and isinstance(value, int | float | str) else getattr(value, name)
 
 
+_constant = functools.lru_cache(maxsize=1024, typed=True)(semantic.to_tensor)
+
+
 def assigned(value: Any) -> Any:
     """A number becomes a tensor once it has a name."""
     value = plain(value)
-    return semantic.to_tensor(value) if isinstance(value, int | float) else value
+    return _constant(value) if isinstance(value, (int, float)) else value
