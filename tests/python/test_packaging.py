@@ -60,7 +60,7 @@ def test_a_wheel_names_its_pytorch(kind, installed, label, requirement, checkout
     name = getattr(build, f"prepare_metadata_for_build_{kind.split()[0]}")(str(tmp_path))
     metadata = email.message_from_string((tmp_path / name / "METADATA").read_text())
     assert metadata["Version"] == anypu.__version__ + label
-    assert metadata.get_all("Requires-Dist") == [requirement]
+    assert [each for each in metadata.get_all("Requires-Dist") if "extra ==" not in each] == [requirement]
 
 
 class Job:

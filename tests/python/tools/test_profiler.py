@@ -13,7 +13,9 @@ pytestmark = pytest.mark.skipif(torch.__version__ < "2.12", reason="a device tim
 def test_torch_profiler_shows_when_each_stream_really_ran():
     x, side = torch.ones(200, 200, device="npu"), torch.npu.Stream()
     torch.npu.synchronize()
-    with torch.profiler.profile(profile_memory=True) as profile, blocked_stream():
+    kinds = torch.profiler.ProfilerActivity
+    activities = None if torch.__version__ >= "2.13" else [kinds.CPU, kinds.PrivateUse1]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile, blocked_stream():
         x @ x
         with torch.npu.stream(side):
             x.sin()
