@@ -13,14 +13,13 @@ pytestmark = pytest.mark.skipif(torch.__version__ < "2.12", reason="a device tim
 def test_torch_profiler_shows_when_each_stream_really_ran():
     x, side = torch.ones(200, 200, device="npu"), torch.npu.Stream()
     torch.npu.synchronize()
-    kinds = torch.profiler.ProfilerActivity
-    activities = None if torch.__version__ >= "2.13" else [kinds.CPU, kinds.PrivateUse1]
-    with torch.profiler.profile(activities=activities, profile_memory=True) as profile, blocked_stream():
+    with torch.profiler.profile(profile_memory=True) as profile, blocked_stream():
         x @ x
         with torch.npu.stream(side):
             x.sin()
         side.synchronize()
-    kernels = {event.name: event for event in profile.events() if event.device_type.name == "NPU"}
+    on_npu = torch.autograd.DeviceType.PrivateUse1
+    kernels = {event.name: event for event in profile.events() if event.device_type == on_npu}
     product, sine = kernels["aten::mm"], kernels["aten::sin"]
     assert (product.device_resource_id, sine.device_resource_id) == (0, side.stream_id)
     assert sine.time_range.end <= product.time_range.start < product.time_range.end
