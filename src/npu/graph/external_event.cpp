@@ -94,6 +94,11 @@ class ExternalEvent::Flag {
     }
   }
 
+  void forget_record() {
+    const std::lock_guard lock(mutex_);
+    unused_mark_.reset();
+  }
+
   void order_record(const runtime::Stream& stream) {
     runtime::Sanitizer* sanitizer = runtime::Runtime::sanitizer();
     if (sanitizer == nullptr) return;
@@ -108,17 +113,19 @@ class ExternalEvent::Flag {
     sanitizer->close_wait(wait, sanitizer->mark(stream));
   }
 
-  void note_wait_call(const runtime::Stream& stream) {
+  // Returns whether the same capture has recorded it.
+  bool note_wait_call(const runtime::Stream& stream) {
     const std::lock_guard lock(mutex_);
     TORCH_CHECK(!std::exchange(is_waited_for_, true),
-                "An ExternalEvent needs a record() between two calls of wait(). A single record operation "
-                "cannot be associated with multiple wait operations.",
+                "An ExternalEvent needs a record() between two calls of wait(). One record "
+                "does not serve multiple wait operations.",
                 pta_error(ErrorCode::kInternal));
     const runtime::Capture* capture = stream.capture();
-    if (capture == nullptr) return;
+    if (capture == nullptr) return false;
     waiting_capture_ = capture->id();
-    if (recording_capture_ == capture->id() && capture->observer())
-      capture->observer()->stream_waits(stream, captured_mark_);
+    if (recording_capture_ != capture->id()) return false;
+    if (capture->observer()) capture->observer()->stream_waits(stream, captured_mark_);
+    return true;
   }
 
   void note_record_call(const runtime::Stream& stream) {
@@ -162,12 +169,21 @@ void ExternalEvent::record(const runtime::Stream& stream) {
 }
 
 void ExternalEvent::wait(const runtime::Stream& stream) {
-  flag_->note_wait_call(stream);
+  // Such a pair orders nothing outside its graph.
+  const bool is_inner = flag_->note_wait_call(stream);
   FunctionWork take([flag = flag_, patience = patience_for_a_record()] { flag->take(patience); });
   launch_between(
-      stream, {.name = "ExternalEvent.wait", .kind = LaunchKind::kWait, .work = std::move(take)},
-      [flag = flag_](const runtime::Stream& on) { flag->order_wait(on); },
-      [](const runtime::Stream& /*stream*/) {});
+      stream,
+      {.name = "ExternalEvent.wait",
+       .kind = LaunchKind::kWait,
+       .work = std::move(take),
+       .waits_for_caller = !is_inner},
+      [flag = flag_, is_inner](const runtime::Stream& on) {
+        if (!is_inner) flag->order_wait(on);
+      },
+      [flag = flag_, is_inner](const runtime::Stream& /*stream*/) {
+        if (is_inner) flag->forget_record();
+      });
 }
 
 }  // namespace anypu::npu

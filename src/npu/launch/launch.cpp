@@ -16,11 +16,6 @@ bool needs_the_host(const Launch& launch) {
   return launch.kind == LaunchKind::kHostRead || launch.timing == Timing::kAfterDraining;
 }
 
-// A replay may wait for a record that the caller has yet to issue.
-bool can_block_caller(const Launch& launch) {
-  return !launch.involves_others() && !(launch.kind == LaunchKind::kReplay && launch.work.may_block);
-}
-
 void refuse_if_not_recordable(const Launch& launch) {
   if (needs_the_host(launch))
     runtime::refuse_during_capture(c10::str(launch.name, ", which makes the host wait,").c_str());
@@ -93,7 +88,8 @@ RandomDraw launch(const runtime::Stream& stream, const Launch& launch) {
     recording->count_task(stream);
   } else if (is_optional) {
     stream.queue().run_if_idle(work);
-  } else if (needs_the_host(launch) || (can_block_caller(launch) && launches_block(stream))) {
+  } else if (needs_the_host(launch) ||
+             (!launch.involves_others() && !launch.waits_for_caller && launches_block(stream))) {
     run_after_stream(stream, launch, work);
   } else if (!launch.tiny || !stream.queue().run_if_idle(work)) {
     if (!launch.tiny) executor().prepare_to_queue();

@@ -62,6 +62,8 @@ struct Launch {
   std::shared_ptr<ReplayHook> replay;
   // False where it only prepares a call, or where the caller counts the call with its line.
   bool is_counted = true;
+  // It waits for something that the caller may have yet to issue, so the caller must not wait for it.
+  bool waits_for_caller = false;
 
   bool involves_others() const { return kind >= LaunchKind::kCollective; }
 };

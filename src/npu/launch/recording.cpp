@@ -77,7 +77,7 @@ void Recording::add(const runtime::Stream& stream, const Launch& launch, std::un
   work->touches();
   const std::lock_guard lock(recording_mutex_);
   may_block_ |= work->may_block;
-  has_waits_ |= launch.kind == LaunchKind::kWait;
+  waits_for_caller_ |= launch.waits_for_caller;
   if (const auto group = open_groups_.find(&stream); group != open_groups_.end())
     group->second.push_back(nodes_->size());
   nodes_->push_back({std::move(work), GlobalFlags::current()});
@@ -107,15 +107,24 @@ void Recording::check_memory_is_mapped() {
   for (int index = 0; index < runtime::Runtime::device_count(); ++index)
     returned += runtime_device(index).allocator().segments_returned();
   if (returned == segments_returned_) return;
+  const auto is_mapped = [](const runtime::Touch& touch) {
+    return runtime_device(touch.allocation.device).allocator().owns(touch.begin, touch.end - touch.begin);
+  };
   for (const Node& node : *nodes_) {
-    for (const runtime::Touch& touch : node.latest().touches()) {
-      const runtime::CachingAllocator& allocator = runtime_device(touch.allocation.device).allocator();
-      TORCH_CHECK(allocator.owns(touch.begin, touch.end - touch.begin), "This graph cannot be replayed: its ",
-                  node.latest().name,
+    if (std::ranges::all_of(node.latest().touches(), is_mapped)) continue;
+    const char* const name = node.latest().name;
+    FunctionWork refuse([name] {
+      TORCH_CHECK(false, "This graph cannot be replayed: its ", name,
                   " uses a tensor that has been freed, and the cache has been emptied since. Keep "
                   "a graph's inputs alive for as long as the graph.",
                   pta_error(ErrorCode::kPointer));
-    }
+    });
+    if (!node.slot || !waits_for_caller_) return refuse.execute({});
+    // An update may yet bring other tensors, so only a replay that gets there without one fails.
+    refuse.name = name;
+    const std::shared_ptr<Work> old = std::exchange(node.slot->latest, refuse.move_to_heap());
+    const std::lock_guard lock(node.slot->mutex);
+    if (node.slot->current == old) node.slot->current = node.slot->latest;
   }
   segments_returned_ = returned;
 }
@@ -134,7 +143,7 @@ void Recording::replay(const runtime::Stream& stream) {
   const GlobalFlags flags = GlobalFlags::current();
   // The host may have to end one of the graph's waits, and so cannot wait for the graph.
   const bool sets_flags =
-      !has_waits_ && std::ranges::count(distinct_flags_, flags) < std::ssize(distinct_flags_);
+      !waits_for_caller_ && std::ranges::count(distinct_flags_, flags) < std::ssize(distinct_flags_);
   work.sets_flags = sets_flags;
   if (sets_flags) runtime::Runtime::drain();
   const auto restore_flags = c10::make_scope_exit([&] {
@@ -146,9 +155,11 @@ void Recording::replay(const runtime::Stream& stream) {
     for (const KeptAccess& kept : accesses_[node]) accesses.push_back(kept.view());
   }
   for (const auto& hook : hooks_) hook->before(stream);
-  launch(
-      stream,
-      {.name = "graph replay", .kind = LaunchKind::kReplay, .accesses = accesses, .work = std::move(work)});
+  launch(stream, {.name = "graph replay",
+                  .kind = LaunchKind::kReplay,
+                  .accesses = accesses,
+                  .work = std::move(work),
+                  .waits_for_caller = waits_for_caller_});
   for (const auto& hook : hooks_) hook->after(stream);
   if (sets_flags) stream.drain();
 }

@@ -85,7 +85,7 @@ class Recording final : public runtime::Capture {
   std::vector<GlobalFlags> distinct_flags_;
   std::map<const runtime::Stream*, std::vector<size_t>> open_groups_;
   bool may_block_ = false;
-  bool has_waits_ = false;
+  bool waits_for_caller_ = false;
   int64_t segments_returned_ = -1;
 };
 

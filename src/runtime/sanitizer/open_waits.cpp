@@ -24,6 +24,11 @@ std::optional<Race> OpenWaits::close(const LaunchStamp& wait, const VectorClock&
   return std::exchange(suspects_, {}).front().race;
 }
 
+void OpenWaits::drop_finished() {
+  std::erase_if(open_, [&](const LaunchStamp& wait) { return ordering_.is_past(wait); });
+  if (open_.empty()) suspects_.clear();
+}
+
 bool OpenWaits::hold_up(const LaunchStamp& next) const {
   return std::ranges::any_of(open_, [&](const LaunchStamp& wait) { return ordering_.precedes(wait, next); });
 }

@@ -17,6 +17,9 @@ class OpenWaits {
   // `mark` is what the record comes after. The last wait to close returns the first race that none ordered.
   std::optional<Race> close(const LaunchStamp& wait, const VectorClock& mark);
 
+  // Those that the host has waited for have given up.
+  void drop_finished();
+
   // Whether the next launch on its stream comes after an open wait.
   bool hold_up(const LaunchStamp& next) const;
   bool may_order(const LaunchStamp& earlier, const LaunchStamp& next) const;

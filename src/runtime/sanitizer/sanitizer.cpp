@@ -34,6 +34,7 @@ void Sanitizer::stream_waits(const Stream& stream, const VectorClock& mark) {
 void Sanitizer::host_waited(const VectorClock& mark) {
   locked([&] {
     ordering_.host_clock().join(open_waits_.completed(mark));
+    open_waits_.drop_finished();
     if (const auto race = transfers_.settle()) throw Race(*race);
   });
 }
@@ -47,6 +48,11 @@ void Sanitizer::close_wait(const LaunchStamp& wait, const VectorClock& mark) {
   locked([&] {
     if (const auto race = open_waits_.close(wait, mark)) throw Race(*race);
   });
+}
+
+bool Sanitizer::is_held_up(const Stream& stream) {
+  const std::lock_guard lock(mutex_);
+  return open_waits_.hold_up({"", "", &stream, ordering_.lane_of(stream)});
 }
 
 void Sanitizer::allocated(const Region& block, Pool pool, const char* site, bool blank) {

@@ -31,6 +31,8 @@ class Sanitizer final : public OrderObserver {
   // A wait that is issued before its record, and what that record turns out to come after.
   LaunchStamp open_wait(const Stream& stream);
   void close_wait(const LaunchStamp& wait, const VectorClock& mark);
+  // Whether the stream is behind such a wait, so that waiting for it could last for ever.
+  bool is_held_up(const Stream& stream);
 
   // Pinned memory has no stream in its pool. `blank` memory is poisoned before its first use.
   void allocated(const Region& block, Pool pool, const char* site, bool blank);

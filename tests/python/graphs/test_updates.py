@@ -42,6 +42,45 @@ def test_the_sanitizer_reports_what_the_record_does_not_order():
     run_on(code, "--sanitize")
 
 
+def test_the_sanitizer_goes_on_after_a_wait_that_orders_nothing():
+    code = """
+        import pytest, torch
+        x, graph, side = torch.zeros(64, device="npu"), torch.npu.NPUGraph(), torch.npu.Stream()
+        torch.npu.ExternalEvent().wait()
+        with pytest.raises(RuntimeError, match="no record"):
+            torch.npu.current_stream().synchronize()
+        with torch.npu.graph(graph):
+            inner = torch.npu.ExternalEvent()
+            inner.record(), inner.wait()
+            y = x + 1
+        with torch.npu.stream(side):
+            x.fill_(1)
+        with pytest.raises(RuntimeError, match="Stream race"):
+            graph.replay()
+    """
+    run_on(code, "--sanitize", HCCL_EVENT_TIMEOUT="0.1")
+
+
+@pytest.mark.parametrize("is_updated", [True, False])
+def test_the_tensors_of_an_earlier_update_may_be_gone(is_updated):
+    x, side = torch.zeros(4, device="npu"), npu.Stream()
+    graph, mark = captured(lambda: marked(lambda: x.add_(x)))
+    large = torch.ones(2**23, device="npu")
+    npu.synchronize()
+    update_cases.update(side, mark, lambda: x.add_(large[:4]))
+    graph.replay()
+    large, one = None, torch.ones(4, device="npu")
+    npu.empty_cache()
+    graph.replay()
+    if is_updated:
+        update_cases.update(side, mark, lambda: x.add_(one))
+        assert x.tolist() == [2] * 4
+    else:
+        mark[1].record(side)
+        with pytest.raises(RuntimeError, match="has been freed"):
+            npu.synchronize()
+
+
 def test_calls_out_of_order_raise_with_the_numbers_of_a_card():
     x, side = torch.zeros(4, device="npu"), npu.Stream()
     with pytest.raises(RuntimeError, match="not being captured, error code is 107029"):

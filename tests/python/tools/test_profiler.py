@@ -78,8 +78,7 @@ def test_any_name_of_a_range_stays_text(tmp_path):
     [trace] = tmp_path.rglob("trace_view.json")
     found = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
     # Newer releases write single quotes themselves.
-    if torch.__version__ >= "2.14" and "say 'hi'" in found:
-        names = [name.replace('"', "'") for name in names]
-    assert set(names) <= found
+    is_rewritten = torch.__version__ >= "2.14" and "say 'hi'" in found
+    assert {name.replace('"', "'") if is_rewritten else name for name in names} <= found
     rows = csv.DictReader(trace.with_name("operator_details.csv").read_text().splitlines())
     assert set(names) <= {row["Name"] for row in rows}

@@ -25,7 +25,7 @@ _FACTORIES = """tensor as_tensor scalar_tensor empty empty_strided zeros ones fu
     tril_indices triu_indices from_file sparse_coo_tensor sparse_csr_tensor sparse_compressed_tensor"""
 _DEVICE_KEYWORDS = {"device", "device_type", "map_location", "device_id", "device_ids", "output_device"}
 # Libraries that choose a device themselves would take the CUDA path, which reads what an npu lacks.
-_PROBING_LIBRARIES = re.compile(r"(torch|transformers|accelerate|trl|peft)(\.|$)")
+_PROBING_LIBRARIES = re.compile(r"(torch|transformers|accelerate|trl|peft|triton)(\.|$)")
 
 
 def _rewrite(value: Any) -> Any:
