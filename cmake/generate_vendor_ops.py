@@ -63,7 +63,10 @@ def out_form(row: Row, rows: list[Row]) -> Row | None:
 
 def struct_for(row: Row, rows: list[Row]) -> str:
     name = struct_name(row)
-    columns = [json.dumps(row[key]) for key in ("schema", "roles", "old_names", "chips", "elsewhere")]
+    columns = [
+        json.dumps(row[key])
+        for key in ("schema", "roles", "old_names", "chips", "elsewhere", "beyond_limits")
+    ]
     if form := out_form(row, rows):
         columns.append(f"&{struct_name(form)}::kSchema")
     lines = [f"struct {name} {{", f"  static constexpr Schema kSchema{{{', '.join(columns)}}};"]

@@ -14,12 +14,14 @@ from support import ANYPU, ROOT, run
 
 # test_tutorial.py runs this page, and so what other pages repeat from it.
 TUTORIAL = ROOT / "docs" / "tutorial.md"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Its commands need the environment of `make vllm`, whose tests do as they do.
+VLLM = ROOT / "docs" / "vllm.md"
+PAGES = [ROOT / "README.md", *sorted(set((ROOT / "docs").glob("*.md")) - {VLLM})]
 BLOCKS = {
     f"{page.stem}-{index}": block
     for page in PAGES
     for index, block in enumerate(re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S))
-    if block[0] != "mermaid"  # A diagram, which has nothing to run.
+    if block[0] not in ("mermaid", "text")  # A diagram or a message, which has nothing to run.
     and block[1] not in TUTORIAL.read_text()
 }
 LOCAL = {

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/../.."
 folder=$(realpath -m "${1:-build/vllm}")
 python=$folder/bin/python
 vllm=0.35.0 torch=2.13.0 torchvision=0.28.0
-install() { "$python" -m pip install --quiet --no-compile --no-deps "$@"; }
+install() { "$python" -m pip install --quiet --no-deps "$@"; }
 
 # vLLM imports torchvision even for text. PyPI's build loads its operators only beside a CUDA build of PyTorch,
 # and its import fails without the schemas of two of them. So they are declared, and raise if they are called.

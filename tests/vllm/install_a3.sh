@@ -5,5 +5,5 @@ set -euo pipefail
 
 version=$("$1" -c 'import importlib.metadata as m; print(m.version("vllm-ascend"))')
 [ -d "$2/vllm_ascend-$version.dist-info" ] ||
-  SOC_VERSION=ascend910_9391 COMPILE_CUSTOM_KERNELS=0 "$1" -m pip install --quiet --no-compile --no-deps --upgrade \
+  SOC_VERSION=ascend910_9391 COMPILE_CUSTOM_KERNELS=0 "$1" -m pip install --quiet --no-deps --upgrade \
     --no-cache-dir --no-build-isolation --no-binary vllm-ascend --target "$2" "vllm-ascend==$version"

@@ -32,7 +32,9 @@ class BlankSelection final : public runtime::Selection {
 
 std::vector<Extent> live_blocks_of(int device) {
   std::vector<Extent> blocks;
-  for (const auto& segment : runtime::Runtime::get().device(device).allocator().snapshot().segments) {
+  const runtime::CachingAllocator& allocator = runtime::Runtime::get().device(device).allocator();
+  for (const auto& segment : allocator.snapshot().segments) {
+    if (allocator.bytes_asleep() > 0 && allocator.is_asleep(segment.address)) continue;
     for (const auto& block : segment.blocks) {
       const auto begin = reinterpret_cast<uintptr_t>(block.address);
       if (std::string_view(block.state) == "active_allocated")
@@ -86,14 +88,18 @@ void InterpretedKernel::launch(const Tensors& tensors, Programs programs, bool i
   const auto reach = std::make_shared<const Reach>(reach_of(tensors, stream));
   const bool is_sanitized = runtime::Runtime::settings().sanitize;
   count_vendor_operator(name_);
-  if (is_sanitized && stream.capture() == nullptr)
+  const bool has_pinned =
+      std::ranges::any_of(tensors, [](const auto& named) { return named.second.is_cpu(); });
+  if (is_sanitized && stream.capture() == nullptr && !has_pinned &&
+      !runtime::Runtime::sanitizer()->is_held_up(stream))
     return run_for_sanitizer(tensors, *reach, programs, stream);
 
   const auto unknown_bytes = is_sanitized ? BlankSelection::make(false) : nullptr;
   Accesses accesses;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const char* const argument = reach->arguments[i].name;
-    const bool may_write = !is_sanitized || std::ranges::count(latest_written_, argument) > 0;
+    const bool may_write =
+        !is_sanitized || tensors[i].second.is_cpu() || std::ranges::count(latest_written_, argument) > 0;
     accesses.push_back(Access::of(tensors[i].second, may_write, argument));
     if (is_sanitized) accesses.back().selection = &unknown_bytes;
   }
@@ -122,7 +128,7 @@ void InterpretedKernel::run_for_sanitizer(const Tensors& tensors, const Reach& r
   Accesses first_uses;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const Extent storage = reach.arguments[i].storage;
-    if (tensors[i].second.is_cpu() || storage.begin == storage.end) continue;
+    if (storage.begin == storage.end) continue;
     first_uses.push_back(Access::bytes(reinterpret_cast<const void*>(storage.begin),
                                        storage.end - storage.begin + 1, Access::Mode::kRead));
     first_uses.back().selection = &no_bytes;

@@ -19,6 +19,7 @@ namespace anypu::npu {
 //  - The host drains the stream and runs the kernel at the call, which gives the program no order. The
 //    sanitizer then learns the exact bytes, those behind a table of addresses too.
 //  - A capture runs nothing. It declares as written what the kernel's latest run wrote, with unknown bytes.
+//    So does a launch behind an open wait, and one on pinned memory, whose transfers must be settled first.
 class InterpretedKernel {
  public:
   // Runs all of the grid's programs. A graph calls it once for each replay.

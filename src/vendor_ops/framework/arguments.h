@@ -14,6 +14,7 @@ struct Schema {
   const char* old_names;
   const char* chips;
   const char* elsewhere;
+  const char* beyond_limits;
   // The overload that takes the same arguments, and then the tensors for the results.
   const Schema* out_form = nullptr;
 };

@@ -80,7 +80,9 @@ Limit read_limit(const chip::Row& row, const Overload& overload) {
            .chips = chip::joined(chip::words_of(row["series"])),
            .evidence = std::string(row["source"]),
            .instead = std::string(row["instead"]),
-           .error = {.module = error.module, .code = error.code, .words = error.words}}};
+           .error = {.module = error.module, .code = error.code, .words = error.words},
+           .always_raises = std::string_view(overload.row.beyond_limits) == "raise" &&
+                            runtime::rule_info(*rule).level == runtime::Level::kRefused}};
 }
 
 std::optional<Limit> missing_kernel(const Overload& overload) {
@@ -132,7 +134,7 @@ Limits read_limits(const Overload& overload) {
     for (const bool backward : {false, true}) {
       if (!names_overload(row["operator"], overload, backward)) continue;
       Limit limit = read_limit(row, overload);
-      if (npu::is_wanted(limit.finding.rule))
+      if (limit.finding.always_raises || npu::is_wanted(limit.finding.rule))
         (backward ? limits.at_backward : limits.at_call).push_back(std::move(limit));
     }
   }

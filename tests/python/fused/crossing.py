@@ -9,15 +9,33 @@ from torch.utils._pytree import tree_leaves
 from fused import table
 from fused.samples import SAMPLES, group_of_one
 
+# A card's kernels refuse their samples, which are small, in float32 or on one rank.
+ONLY_WITHOUT_A_CARD = {
+    "npu_all_gather_base_mm",
+    "npu_apply_rotary_pos_emb",
+    "npu_dynamic_block_quant",
+    "npu_fused_infer_attention_score_v2",
+    "npu_fused_infer_attention_score_v2.out",
+    "npu_interleave_rope",
+    "npu_mm_reduce_scatter_base",
+    "npu_moe_distribute_dispatch_v2",
+    "npu_prompt_flash_attention",
+    "npu_quant_mm_reduce_scatter",
+    "_C_ascend::grouped_matmul_swiglu_quant_weight_nz",
+    "_C_ascend::grouped_matmul_swiglu_quant_weight_nz_tensor_list",
+}
+
+
+def series_for(sample):
+    """The default chip gets all that it can run."""
+    row = table.ROWS[sample.overload.name]
+    if sample.name in ONLY_WITHOUT_A_CARD:
+        return "generic"
+    return "A2" if row["elsewhere"] != "raise" or "A2" in row["chips"].split(",") else "950"
+
 
 def samples_for(series):
-    """The default chip gets all that it can run, and a 950 the rest."""
-
-    def runs_on(name, sample):
-        row = table.ROWS[sample.overload.name]
-        return row["elsewhere"] != "raise" or name in row["chips"].split(",")
-
-    return [s for s in SAMPLES if runs_on(series, s) and (series == "A2" or not runs_on("A2", s))]
+    return [sample for sample in SAMPLES if series_for(sample) == series]
 
 
 def tensors_in(values):

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import anypu.npu
 from distributed.ranks import Ranks, join, joined, on_every_rank
 from fused.checking import assert_near, on_npu
 from fused.narrow import assert_dynamic, assert_microscaled, call, e4m3, integers, microscaled, scales
@@ -192,8 +191,7 @@ def test_tokens_go_to_their_experts_and_back(rank, size):
         assert_near(found, xs[rank] * gains + shared)
 
 
-@on_every_rank
-def test_dispatch_quantizes(rank, size):
+def dispatch_quantizes(rank, size):
     torch.manual_seed(0)
     xs, ids, smooth = (
         torch.randn(size, 5, 96).bfloat16(),
@@ -211,11 +209,25 @@ def test_dispatch_quantizes(rank, size):
 
     assert_dynamic(*dispatch(quant_mode=2), wanted.double())
     assert_dynamic(*dispatch(quant_mode=2, scales=smooth), wanted.double() * smooth[experts])
-    with pytest.warns(anypu.npu.CardWarning, match="no kernel for float8"):
-        values, exponents = dispatch(quant_mode=4, y_dtype=e4m3)
+    if "950" not in torch.npu.get_device_name():
+        with pytest.raises(RuntimeError, match="no kernel for float8"):
+            dispatch(quant_mode=4, y_dtype=e4m3)
+        return
+    values, exponents = dispatch(quant_mode=4, y_dtype=e4m3)
     assert_microscaled(values, exponents.view(-1, 2, 2), wanted.double())
     values, row_scales = dispatch(xs[rank].to(e4m3), scales=xs[rank, :, :2].float())
     assert values.float().equal(wanted.to(e4m3).float()) and row_scales.equal(wanted[:, :2].float())
+
+
+test_dispatch_quantizes = on_every_rank(dispatch_quantizes)
+
+
+def test_dispatch_quantizes_to_float8_on_a_950(tmp_path):
+    with Ranks(2, npu={"chip": "950"}) as ranks:
+        ranks.run(join, "hccl", tmp_path)
+        ranks.start([0], dispatch_quantizes, 0, 2)
+        ranks.start([1], dispatch_quantizes, 1, 2)
+        ranks.results([0, 1])
 
 
 @on_every_rank
@@ -233,7 +245,7 @@ def dispatch_ones(rank, width, **options):
 
 
 def assert_limit(message, crossing, close=None):
-    with pytest.warns(anypu.npu.CardWarning, match=message):
+    with pytest.raises(RuntimeError, match=message):
         crossing()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -242,7 +254,6 @@ def assert_limit(message, crossing, close=None):
 
 @on_every_rank
 def test_the_limits_of_an_a2(rank, size):
-    """A source line warns once, so each call has its own."""
     scatter, alone = (
         torch.ops.npu.npu_mm_reduce_scatter_base,
         [dist.new_group([r]) for r in range(size)][rank],

@@ -18,8 +18,9 @@ from support import ANYPU, ROOT, run
         ("A2", ["--sanitize"], {}, ["watched", "captured"]),
         ("A2", ["--shuffle", "5"], {}, ["eager", "captured"]),
         ("950", ["--chip", "950", "--sanitize"], {}, ["watched", "captured"]),
+        ("generic", ["--chip", "generic", "--sanitize"], {}, ["watched", "captured", "compiled"]),
     ],
-    ids=["plain", "blocking", "sanitizer", "shuffling", "950"],
+    ids=["plain", "blocking", "sanitizer", "shuffling", "950", "generic"],
 )
 def test_every_sample(tmp_path, series, options, variables, ways):
     samples = crossing.samples_for(series)

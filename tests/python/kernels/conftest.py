@@ -1,4 +1,12 @@
-from support import ON_GPU
+from importlib.metadata import version
 
-# The interpreter cannot reach a GPU's memory, so there the device does not bring Triton-Ascend's modules.
-collect_ignore_glob = ["test_*.py"] if ON_GPU else []
+import pytest
+
+
+class OtherTriton(pytest.Module):
+    def collect(self):
+        pytest.skip(f"this PyTorch requires triton {version('triton')}, and kernels need 3.7")
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return None if version("triton").startswith("3.7.") else OtherTriton.from_parent(parent, path=module_path)

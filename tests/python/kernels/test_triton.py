@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch.testing import assert_close
 
-from support import blocked_stream, captured, run_on, run_plain
+from support import ANYPU, blocked_stream, captured, run, run_on, run_plain
 
 
 @triton.jit
@@ -291,3 +291,38 @@ def test_another_series_of_triton_is_left_alone_and_its_launches_say_so():
             tl.sigmoid[(1,)](torch.ones(1, device="npu"))
     """
     run_plain(code)
+
+
+def test_with_pinned_memory_open_waits_and_cuda_names_under_the_sanitizer(tmp_path):
+    (script := tmp_path / "program.py").write_text("""
+import torch, triton, triton.language as tl
+from torch_npu.contrib import transfer_to_npu
+assert triton.runtime.driver.active.get_current_target().backend == "npu"
+
+@triton.jit
+def copy(source, target):
+    tl.store(target, tl.load(source))
+
+x, out = torch.full((1,), 3.0, device="npu"), torch.zeros(1, device="npu")
+pinned = torch.zeros(1).pin_memory()
+pinned.copy_(x, non_blocking=True)
+copy[(1,)](pinned, out)
+assert out.item() == 3
+
+event = torch.npu.ExternalEvent()
+event.wait()
+copy[(1,)](x + 1, out)
+event.record(torch.npu.Stream())
+assert out.item() == 4
+""")
+    run(ANYPU, "run", "--sanitize", script, HCCL_EVENT_TIMEOUT="20")
+
+
+def test_asking_the_driver_starts_no_card():
+    code = """
+        import torch, triton
+        driver = triton.runtime.driver.active
+        assert driver.utils.get_device_properties(0)["num_aicore"] == 20 and driver.get_current_target()
+        assert not torch.npu.is_initialized()
+    """
+    run_on(code)

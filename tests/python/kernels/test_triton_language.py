@@ -188,6 +188,17 @@ def test_block_pointers_pad_and_narrow_atomics_add():
     assert source[0, 0] == 4
 
 
+def test_an_atomic_takes_a_value_that_is_broadcast():
+    @triton.jit
+    def add_sum(x, out):
+        at = tl.arange(0, 8)
+        tl.atomic_add(out + at, tl.sum(tl.load(x + at), 0, keep_dims=True))
+
+    out = torch.zeros(8, device="npu")
+    add_sum[(1,)](torch.arange(8.0, device="npu"), out)
+    assert out.tolist() == [28] * 8
+
+
 def test_random_numbers_are_philoxs():
     def drawn(x):
         return tl.randint(0, x)

@@ -51,7 +51,9 @@ def _explain_launches(kernel_class: Any, version: str) -> None:
     @functools.wraps(original)
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _has_npu_tensor((*args, *kwargs.values())):
-            why = f"it takes NumPy and triton {SERIES}, and this is {version}. Install 'anypu[triton]'."
+            why = (
+                f"it takes NumPy and triton {SERIES}, and this is {version}. Install anypu's extra `triton`."
+            )
             raise unsupported("A Triton kernel on npu", why)
         return original(self, *args, **kwargs)
 

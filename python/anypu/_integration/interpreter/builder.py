@@ -59,6 +59,11 @@ def _access(method: Any, pointers: TensorHandle, mask: Array | None, values: Arr
     method(_argument_of(pointers), addresses, _lanes(mask, pointers), _lanes(values, pointers))
 
 
+def _dense(pointers: TensorHandle, *others: TensorHandle) -> list[TensorHandle]:
+    """Triton's own atomic operations ignore strides."""
+    return [TensorHandle(_lanes(each.data, pointers), each.dtype) for each in (pointers, *others)]
+
+
 def load_lanes(pointers: TensorHandle, mask: Array | None, other: Array | None) -> TensorHandle:
     element = pointers.dtype.element_ty
     values = np.zeros(pointers.data.shape, storage_of(element))
@@ -109,12 +114,12 @@ class _Builder(interpreter.InterpreterBuilder):
 
     def create_atomic_cas(self, ptr: Any, cmp: Any, val: Any, sem: Any, scope: Any) -> TensorHandle:
         _access(program.memory.admit_update, ptr, None, val.data)
-        return super().create_atomic_cas(ptr, cmp, val, sem, scope)
+        return super().create_atomic_cas(*_dense(ptr, cmp, val), sem, scope)
 
     def create_atomic_rmw(self, op: Any, ptr: Any, val: Any, mask: Any, sem: Any, scope: Any) -> TensorHandle:
         _access(program.memory.admit_update, ptr, mask.data, val.data)
         if op != ir.ATOMIC_OP.FADD or val.dtype.primitive_bitwidth > 16:
-            return super().create_atomic_rmw(op, ptr, val, mask, sem, scope)
+            return super().create_atomic_rmw(op, *_dense(ptr, val, mask), sem, scope)
         # A lane at a time, since several may have one address.
         before = np.zeros(ptr.data.shape, val.data.dtype)
         for lane in zip(*np.nonzero(mask.data), strict=True):

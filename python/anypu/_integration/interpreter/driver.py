@@ -9,6 +9,7 @@ import triton.backends
 from triton.backends.compiler import BaseBackend, GPUTarget
 from triton.backends.driver import DriverBase
 
+from anypu._native import C
 from torch_npu import npu
 
 from ..substitutes import absent
@@ -18,8 +19,9 @@ _needs_the_compiler = absent("Compiling a Triton kernel for npu", "the card's co
 
 
 def _device_properties(device: Any = None) -> dict[str, int]:
-    card = npu.get_device_properties(device if isinstance(device, int) else None)
-    return {"max_shared_mem": 1, "num_aicore": card.cube_core_num, "num_vectorcore": card.vector_core_num}
+    """Like `get_current_target`, it must not start the card: vLLM asks at import, and then forks."""
+    chip = C.npu.chip()
+    return {"max_shared_mem": 1, "num_aicore": chip.cube_cores, "num_vectorcore": chip.vector_cores}
 
 
 def _try_once(call: Callable[[], object], *, quantiles: Sequence[float], **_: object) -> list[float]:
@@ -59,7 +61,7 @@ class NpuDriver(DriverBase):
         return True
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("npu", npu.get_device_name(), 0)
+        return GPUTarget("npu", npu.get_device_name(0), 0)
 
     def get_active_torch_device(self) -> torch.device:
         return torch.device("npu", npu.current_device())

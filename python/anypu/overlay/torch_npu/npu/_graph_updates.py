@@ -85,7 +85,7 @@ class AutomaticGroups(TorchDispatchMode):
     """Makes a task group of each attention call of a capture, behind a wait for its update."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._calls: list[_MarkedCall] = []
         self._update_stream = streams.Stream()
 
