@@ -58,6 +58,6 @@ def expand_to_mesh(call: Any, tensors: list[Any], choices: list[Any], results: i
 
 
 def check_dtensor_can_return(name: str, results: list[Any]) -> None:
-    needed = (2, 12) if not results else (2, 9) if isinstance(results[0], list) else RELEASE
+    needed = (2, 11) if not results else (2, 9) if isinstance(results[0], list) else RELEASE
     if needed > RELEASE:
         raise NotImplementedError(f"{name} on DTensors needs PyTorch {needed[0]}.{needed[1]} or newer")

@@ -56,7 +56,7 @@ def test_each_split_gives_the_whole_result_without_communicating(mesh, sample):
 
     if torch.__version__ < "2.12" and isinstance(sample.arguments.get("group_list"), list):
         pytest.skip("this PyTorch's DTensor cannot hash a keyword argument that is a list")
-    needed = "2.12" if "adam" in sample.name else "2.9" if "grouped" in sample.name else "2.7"
+    needed = "2.11" if "adam" in sample.name else "2.9" if "grouped" in sample.name else "2.7"
     if torch.__version__ < needed:
         with pytest.raises(RuntimeError, match=f"on DTensors needs PyTorch {needed}"):
             run_as(0, {})
@@ -73,7 +73,7 @@ def test_each_split_gives_the_whole_result_without_communicating(mesh, sample):
             torch.testing.assert_close(first + second if placement.is_partial() else first, whole)
 
 
-@since("2.12", "an operator without results on DTensors")
+@since("2.11", "an operator without results on DTensors")
 def test_state_that_is_updated_is_never_redistributed(mesh):
     """The update would go to a copy."""
     (sample,) = [sample for sample in RULED if sample.name == "npu_apply_adam.out"]
