@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Compiles the library with a cross compiler: compile-for-aarch64.sh JOBS [PATTERN]
-# It takes this machine's commands and headers, and so links nothing. PATTERN selects folders by name.
+# It takes this machine's commands and headers, and so links nothing. PATTERN selects layers by name.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

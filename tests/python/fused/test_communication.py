@@ -219,7 +219,9 @@ def dispatch_quantizes(rank, size):
     assert values.float().equal(wanted.to(e4m3).float()) and row_scales.equal(wanted[:, :2].float())
 
 
-test_dispatch_quantizes = on_every_rank(dispatch_quantizes)
+@on_every_rank
+def test_dispatch_quantizes(rank, size):
+    dispatch_quantizes(rank, size)
 
 
 def test_dispatch_quantizes_to_float8_on_a_950(tmp_path):

@@ -1,4 +1,4 @@
-#include "vendor_ops/cores/quantization.h"
+#include "vendor_ops/cores/codes.h"
 #include "vendor_ops/framework/registry.h"
 #include "vendor_ops/probes/schemas.h"
 
@@ -64,7 +64,7 @@ const Define<ProbeOnThe950> kOnThe950({
 const Define<ProbeCodes> kCodes({
     .contract = "input: uint8|uint1|float4_e2m1fn_x2[*rows, count] as input_dtype -> uint8[*rows, count]",
     .reference = [](const auto& a) -> Tensors {
-      return {quantization::unpack(a.input, a.input_dtype ? find_dtype(*a.input_dtype)->bits : 8)};
+      return {codes::unpack(a.input, a.input_dtype ? find_dtype(*a.input_dtype)->bits : 8)};
     },
 });
 
