@@ -18,7 +18,8 @@ def test_weights_and_decode_graphs_outlast_a_sleep(tmp_path):
     run = run_vllm(
         tmp_path,
         mode="graphs",
-        engine={"enable_sleep_mode": True},
+        # vllm-ascend refuses to wake weights that it may have cast to tiles.
+        engine={"enable_sleep_mode": True, "additional_config": {"weight_nz_mode": 0}},
         scenario=sleep_and_wake,
         expect=["npu_fused_infer_attention_score", "vllm_ascend_C", "acl"],
     )

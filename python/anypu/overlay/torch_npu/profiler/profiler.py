@@ -73,6 +73,8 @@ class profile:
         kinds += [torch.profiler.ProfilerActivity.PrivateUse1] if ProfilerActivity.NPU in chosen else []
         self.experimental_config = experimental_config
         self._metadata: dict[str, object] = {}
+        # Newer releases warn of the keyword itself.
+        modules: dict[str, Any] = {"with_modules": True} if with_modules else {}
         self._inner = torch.profiler.profile(
             activities=kinds,
             schedule=schedule,
@@ -81,8 +83,7 @@ class profile:
             profile_memory=profile_memory,
             with_stack=with_stack,
             with_flops=with_flops,
-            # Newer releases warn of the keyword itself.
-            **({"with_modules": True} if with_modules else {}),
+            **modules,
             experimental_config=torch._C._profiler._ExperimentalConfig(verbose=with_stack),
         )
 
