@@ -12,6 +12,7 @@
 #include "npu/kernels/executor.h"
 #include "npu/profiler/profiler.h"
 #include "npu/rules/compile_mode.h"
+#include "runtime/runtime.h"
 
 namespace anypu::bindings {
 namespace {
