@@ -2,6 +2,8 @@
 // of the program's own backward pass on this thread, and it knows the streams of only one kind of
 // accelerator. So this file walks the graph itself.
 
+#include "vendor_ops/framework/derived_gradients.h"
+
 #include <map>
 
 #include <ATen/SavedTensorHooks.h>
@@ -82,40 +84,59 @@ c10::IValue saveable(const c10::IValue& value) {
   return value.toTensor().is_inference() ? value.toTensor().clone() : value.toTensor().detach();
 }
 
-}  // namespace
-
-Tensors derive_gradients(const Call& call, const Schema& forward, std::initializer_list<const char*> towards,
-                         at::TensorList grads) {
+// Runs the work with autograd, and without saved-tensor hooks: those of activation checkpointing would be on
+// if it runs on the calling thread.
+Tensors with_plain_autograd(c10::function_ref<Tensors()> work) {
   const c10::InferenceMode with_autograd(false);
-  // Such as those of activation checkpointing, if the work runs on the calling thread.
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the next line overwrites the original.
   const auto hooks = at::SavedTensorDefaultHooks::get_tls_state();
   at::SavedTensorDefaultHooks::set_tls_state({});
   const auto restore_hooks = c10::make_scope_exit([&] { at::SavedTensorDefaultHooks::set_tls_state(hooks); });
+  return work();
+}
 
-  Call again{&find_overload(forward)};
-  for (const c10::Argument& argument : again.overload->schema.arguments()) {
-    const int own = call.overload->find(argument.name());
-    again.arguments.push_back(own == kNoArgument ? argument.default_value().value()
-                                                 : saveable(call.arguments[own]));
-  }
-  Tensors leaves;
-  for (const char* name : towards) {
-    const c10::IValue& value = again.arguments.at(again.overload->find(name));
-    for (const Tensor& leaf : value.isTensor() ? Tensors{value.toTensor()} : value.toTensorVector()) {
-      leaves.push_back(leaf.requires_grad_());
-    }
-  }
-  const Tensors results = again.overload->definition.reference(again);
-
+Tensors gradients_of(Tensors leaves, const Tensors& results, at::TensorList grads) {
   const at::NoGradGuard first_order_only;
   Backpropagation pass;
   for (size_t i = 0; i < grads.size(); ++i) {
+    if (!grads[i].defined()) continue;
     pass.add(torch::autograd::impl::gradient_edge(results[i]), grads[i].to(results[i].scalar_type()));
   }
   pass.run();
-  for (Tensor& leaf : leaves) leaf = pass.gradient_of(leaf);
+  for (Tensor& leaf : leaves) leaf = leaf.requires_grad() ? pass.gradient_of(leaf) : Tensor();
   return leaves;
+}
+
+}  // namespace
+
+Tensors derive_gradients(const Call& call, const Schema& forward, std::initializer_list<const char*> towards,
+                         at::TensorList grads) {
+  return with_plain_autograd([&] {
+    Call again{&find_overload(forward)};
+    for (const c10::Argument& argument : again.overload->schema.arguments()) {
+      const int own = call.overload->find(argument.name());
+      again.arguments.push_back(own == kNoArgument ? argument.default_value().value()
+                                                   : saveable(call.arguments[own]));
+    }
+    Tensors leaves;
+    for (const char* name : towards) {
+      const c10::IValue& value = again.arguments.at(again.overload->find(name));
+      for (const Tensor& leaf : value.isTensor() ? Tensors{value.toTensor()} : value.toTensorVector()) {
+        leaves.push_back(leaf.requires_grad_());
+      }
+    }
+    return gradients_of(leaves, again.overload->definition.reference(again), grads);
+  });
+}
+
+Tensors differentiate(Tensors inputs, c10::function_ref<Tensors(const Tensors&)> formula, at::TensorList grads) {
+  return with_plain_autograd([&] {
+    for (Tensor& input : inputs) {
+      input = saveable(input).toTensor();
+      if (input.defined() && (input.is_floating_point() || input.is_complex())) input.requires_grad_();
+    }
+    return gradients_of(inputs, formula(inputs), grads);
+  });
 }
 
 }  // namespace anypu::vendor_ops

@@ -70,6 +70,8 @@ c10::Device device_of(const Call& call) {
     const Tensor tensor = first_tensor(call.arguments[i]);
     if (tensor.defined() && !is_on_host(call.overload->roles[i], tensor)) return tensor.device();
   }
+  if (const int named = call.overload->find("device"); named != kNoArgument)
+    return call.arguments[named].toOptional<c10::Device>().value_or(at::kCPU);
   TORCH_CHECK(false, call.overload->schema.name(), " needs a tensor on the device");
 }
 

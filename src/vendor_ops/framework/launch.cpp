@@ -111,6 +111,11 @@ const std::string* group_of(const Call& call) {
   return &name;
 }
 
+std::optional<at::Generator> generator_of(const Call& call) {
+  const int index = call.overload->find("generator");
+  return index == kNoArgument ? std::nullopt : call.arguments[index].toOptional<at::Generator>();
+}
+
 void put_draw(Values& results, const Outputs& outputs, npu::RandomDraw draw) {
   for (size_t i = 0; i < results.size(); ++i) {
     if (outputs[i].kind == Output::Kind::kSeed) results[i] = static_cast<int64_t>(draw.seed);
@@ -157,7 +162,7 @@ Values launch_call(const Call& call) {
                      .work = std::move(work),
                      .tiny = npu::is_tiny(std::ssize(uses->accesses), uses->elements),
                      .is_counted = false};
-  if (definition.draws && definition.draws(call)) launch.draw.emplace();
+  if (definition.draws && definition.draws(call)) launch.draw = npu::Draw{generator_of(call)};
 
   const auto join = [&](std::shared_ptr<collectives::Communicator> engine, collectives::Timeout timeout) {
     static_cast<OperatorWork&>(launch.work).join({std::move(engine), timeout});

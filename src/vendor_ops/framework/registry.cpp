@@ -37,6 +37,8 @@ void run_composed(const Overload& overload, const c10::OperatorHandle& /*op*/, S
   TORCH_CHECK_NOT_IMPLEMENTED(device.is_privateuseone() || device.is_meta(), "Could not run '",
                               overload.schema.name(), "' with arguments from the '",
                               c10::DeviceTypeName(device.type()), "' backend.");
+  // Autocast lists none of the vendor's operators, so it must not reach their parts either.
+  const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
   describe(call);
   if (device.is_privateuseone()) check_limits(call);
   with_name_in_refusals(

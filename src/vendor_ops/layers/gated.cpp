@@ -71,5 +71,13 @@ const Define<NpuGegluGrad> kGegluGrad({
     },
 });
 
+const Define<NpuGeluMul> kGeluTimesValue({
+    .contract = "input: float[+rows, 2*half], approximate = 'none'|'tanh', split(rows) -> input[*rows, half]",
+    .reference = [](const auto& a) -> Tensors {
+      const Halves x(a.input, -1, /*gate_first=*/true);
+      return {at::gelu(x.gate, a.approximate) * x.value};
+    },
+});
+
 }  // namespace
 }  // namespace anypu::vendor_ops

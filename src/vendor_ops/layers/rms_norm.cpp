@@ -74,5 +74,25 @@ const Define<NpuAddRmsNorm> kAddRmsNorm({
     .backward = add_rms_norm_backward,
 });
 
+// The norm takes the place of x1, and the sum that of x2.
+const Define<NpuAddRmsNormV2> kAddRmsNormOverInputs({
+    .contract = "gamma: float[+width], x1: gamma[*rows, *width], x2: like(x1) -> float32[*rows, ones(width)]",
+    .reference = [](const auto& a) -> Tensors {
+      const Tensors normed = rms_norm(a.x2.add_(a.x1), a.gamma, a.epsilon);
+      a.x1.copy_(normed[0]);
+      return {normed[1]};
+    },
+});
+
+const Define<NpuAddRmsNormV2Functional> kAddRmsNormOverCopies({
+    .contract = R"(gamma: float[+width], x1: gamma[*rows, *width], x2: like(x1), split(rows)
+                   -> float32[*rows, ones(width)], like(x1), like(x1))",
+    .reference = [](const auto& a) -> Tensors {
+      const Tensor sum = a.x1 + a.x2;
+      const Tensors normed = rms_norm(sum, a.gamma, a.epsilon);
+      return {normed[1], normed[0], sum};
+    },
+});
+
 }  // namespace
 }  // namespace anypu::vendor_ops

@@ -140,6 +140,20 @@ const Define<NpuRecurrentGatedDeltaRule> kRecurrentDeltaRule({
     .picks = [](const auto& a, const Tensor& whole) { return indexed_states(whole, a.ssm_state_indices); },
 });
 
+const Define<NpuRecurrentGatedDeltaRuleFunctional> kRecurrentDeltaRuleOnCopy({
+    .contract = ANYPU_TOKENS
+    R"(state: query|float32[rows, heads, value_width, width], actual_seq_lengths: int32[sequences],
+                ssm_state_indices = given, ssm_state_indices: int32[tokens], num_accepted_tokens: int32[sequences],
+                g: float32[tokens, heads], gk: float32[tokens, heads, width] -> like(value), like(state))",
+    .check = [](const auto&, Sizes& sizes) { check_heads(sizes); },
+    .compute =
+        [](const auto& a, Results out) {
+          const DeltaRule rule(a.query, a.key, a.value, a.beta, a.g, a.gk, *a.scale);
+          out[0].copy_(advance_cached(rule, out[1].copy_(a.state), indices_in(a.actual_seq_lengths), 0,
+                                      a.ssm_state_indices, a.num_accepted_tokens));
+        },
+});
+
 // fla_npu's. Its first length is that of the tokens to skip.
 const Define<AnypuRecurrentGatedDeltaRule> kSubstituteRecurrentRule({
     .contract = ANYPU_TOKENS

@@ -21,27 +21,38 @@ struct UpdatedPlaces {
   c10::List<std::optional<Tensor>> places;
 };
 
+#define ANYPU_SCATTER_ND_CONTRACT                                                       \
+  "input: float|bool|int8|uint8|int16|int32|int64|float8_e4m3fn|float8_e5m2[+whole]," \
+  "indices: index[+places, depth], updates: input"
+
+void check_updated_places(const Tensor& input, const Tensor& indices, const Tensor& updates) {
+  const int64_t depth = indices.sym_size(-1).guard_int(__FILE__, __LINE__);
+  ANYPU_EXPECT(depth >= 1 && depth <= input.dim(), "the last dimension of indices must be from 1 to ", input.dim(), ", but is ", depth);
+  c10::SymDimVector shape(indices.sym_sizes().slice(0, indices.dim() - 1));
+  shape.append(input.sym_sizes().begin() + depth, input.sym_sizes().end());
+  expect_shape("updates", updates, {shape});
+}
+
+void update_places(const Tensor& target, const Tensor& indices, const Tensor& values) {
+  const auto [updates, places] = UpdatedPlaces(target, indices);
+  codes::as_plain(target).index_put_(places, codes::as_plain(values).flatten(0, indices.dim() - 2).index_select(0, updates));
+}
+
 const Define<NpuScatterNdUpdateInPlace> kScatterNdUpdate({
-    .contract = R"(input: float|bool|int8|uint8|int16|int32|int64|float8_e4m3fn|float8_e5m2[+whole],
-                   indices: index[+places, depth], updates: input)",
-    .check =
-        [](const auto& a, Sizes&) {
-          const int64_t depth = a.indices.sym_size(-1).guard_int(__FILE__, __LINE__);
-          ANYPU_EXPECT(depth >= 1 && depth <= a.input.dim(),
-                       "the last dimension of indices must be from 1 to ", a.input.dim(), ", but is ", depth);
-          c10::SymDimVector shape(a.indices.sym_sizes().slice(0, a.indices.dim() - 1));
-          shape.append(a.input.sym_sizes().begin() + depth, a.input.sym_sizes().end());
-          expect_shape("updates", a.updates, {shape});
-        },
-    .compute =
-        [](const auto& a, Results) {
-          const auto [updates, places] = UpdatedPlaces(a.input, a.indices);
-          codes::as_plain(a.input).index_put_(
-              places, codes::as_plain(a.updates).flatten(0, a.indices.dim() - 2).index_select(0, updates));
-        },
+    .contract = ANYPU_SCATTER_ND_CONTRACT,
+    .check = [](const auto& a, Sizes&) { check_updated_places(a.input, a.indices, a.updates); },
+    .compute = [](const auto& a, Results) { update_places(a.input, a.indices, a.updates); },
     .picks = [](const auto& a,
                 const Tensor& whole) { return whole.index(UpdatedPlaces(whole, a.indices).places); },
 });
+
+const Define<NpuScatterNdUpdate> kScatterNdUpdateOfCopy({
+    .contract = ANYPU_SCATTER_ND_CONTRACT " -> like(input)",
+    .check = [](const auto& a, Sizes&) { check_updated_places(a.input, a.indices, a.updates); },
+    .compute = [](const auto& a, Results out) { update_places(out[0].copy_(a.input), a.indices, a.updates); },
+});
+
+#undef ANYPU_SCATTER_ND_CONTRACT
 
 }  // namespace
 }  // namespace anypu::vendor_ops

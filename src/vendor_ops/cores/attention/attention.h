@@ -45,6 +45,9 @@ struct Problem {
   // directions.
   double keep = 1;
   npu::RandomDraw numbers;
+  // If defined, it decides in place of the numbers: a bit for each of [heads, queries, keys], sequence after
+  // sequence.
+  Tensor dropout_mask;
 };
 
 // What the forward pass writes and the backward pass reads.

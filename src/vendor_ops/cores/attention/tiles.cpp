@@ -7,9 +7,9 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
 
 #include "npu/kernels/parallel.h"
+#include "vendor_ops/cores/attention/dropout.h"
 #include "vendor_ops/framework/checks.h"
 #include "vendor_ops/framework/dtypes.h"
 
@@ -89,15 +89,21 @@ Tiling::Tiling(const Problem& problem)
       lower(upper.logical_not()) {
   if (problem.sink.defined()) sink = as_float(problem.sink).reshape({-1, 1, 1}) * std::numbers::log2e;
   const int64_t all_heads = problem.query.size(1);
+  int64_t earlier_scores = 0;
   for (const Sequence& sequence : problem.sequences) {
     if (problem.block_table.defined()) blocks.push_back(blocks_of(problem, sequence));
     const int64_t scores = std::max<int64_t>(1, tile_rows(sequence) * sequence.keys);
     const int64_t heads =
         std::max<int64_t>(1, (problem.query.is_cpu() ? kTileScores : kGpuTileScores) / scores);
     for (int64_t first = 0; first < all_heads; first += heads) {
-      jobs.push_back({sequence, first, std::min(heads, all_heads - first)});
+      jobs.push_back({sequence, first, std::min(heads, all_heads - first), earlier_scores});
+      earlier_scores += jobs.back().heads * sequence.queries * sequence.keys;
     }
   }
+  if (problem.keep == 1 || !problem.dropout_mask.defined()) return;
+  ANYPU_EXPECT(problem.dropout_mask.numel() * 8 >= earlier_scores, "dropout_mask has ",
+               problem.dropout_mask.numel(), " bytes, but there are ", earlier_scores, " scores");
+  dropout_mask = problem.dropout_mask.cpu().contiguous();
 }
 
 void Tiling::run_jobs(bool in_parallel, c10::function_ref<void(int64_t)> work) const {
@@ -111,8 +117,7 @@ Scores::Scores(const Tiling& tiling, int64_t index)
                 .mul_(tiling.problem.scale * std::numbers::log2e)),
       key(whole_keys(tiling, job)),
       value(for_each_head(tiling, job, tiling.problem.value, tiling.problem.value_steps)),
-      tiling_(tiling),
-      index_(index) {}
+      tiling_(tiling) {}
 
 std::vector<Tile> Scores::tiles() const {
   const Sequence& sequence = job.sequence;
@@ -158,12 +163,10 @@ Tensor Scores::of(const Tile& tile, const Tensor& buffer) const {
 
 Tensor Scores::dropout(const Tile& tile) const {
   const Problem& problem = tiling_.problem;
-  const uint64_t place = (static_cast<uint64_t>(index_) << 32) + tile.first_row + 1;
-  // Spread out, so that no tile shares its numbers with a launch under a neighbouring seed.
-  const npu::RandomDraw numbers{problem.numbers.seed ^ (place * 0x9e3779b97f4a7c15), problem.numbers.offset};
-  return at::empty({job.heads, tile.rows, tile.keys}, at::kFloat)
-      .bernoulli_(problem.keep, npu::host_generator_for(numbers))
-      .div_(problem.keep)
+  const int64_t keys = job.sequence.keys;
+  return dropout_factors(problem.numbers, tiling_.dropout_mask, problem.keep,
+                         job.first_score + tile.first_row * keys + tile.first_key,
+                         {job.heads, tile.rows, tile.keys}, {job.sequence.queries * keys, keys, 1})
       .to(query.device());
 }
 

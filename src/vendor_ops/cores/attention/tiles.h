@@ -7,8 +7,7 @@
 // Cuts a problem into jobs, and each job's scores into tiles.
 namespace anypu::vendor_ops::attention {
 
-// Some heads of one sequence. Jobs and tiles depend on shapes alone, so both directions drop the same
-// entries.
+// Some heads of one sequence.
 struct Job {
   Tensor heads_in(const Tensor& tensor) const { return tensor.narrow(0, first_head, heads); }
   // Both take [batch, heads, length, width].
@@ -22,6 +21,8 @@ struct Job {
   Sequence sequence;
   int64_t first_head;
   int64_t heads;
+  // The place of its first score among those of all sequences.
+  int64_t first_score;
 };
 
 // Some of a job's queries, and the keys that any of them may see.
@@ -48,6 +49,8 @@ struct Tiling {
 
   const Problem& problem;
   Tensor sink;
+  // On the CPU.
+  Tensor dropout_mask;
   // True from the diagonal on, and before it.
   Tensor upper, lower;
   // With a cache, the blocks of each sequence.
@@ -76,7 +79,6 @@ class Scores {
 
  private:
   const Tiling& tiling_;
-  int64_t index_;
 };
 
 }  // namespace anypu::vendor_ops::attention

@@ -1,0 +1,97 @@
+// Operators that only move elements.
+
+#include <ATen/ExpandUtils.h>
+
+#include "vendor_ops/tensor/schemas.h"
+
+namespace anypu::vendor_ops {
+namespace {
+
+Tensor permuted_by(const Tensor& input, c10::IntArrayRef perm) {
+  uint64_t seen = 0;
+  for (const int64_t dim : perm) {
+    if (dim >= -input.dim() && dim < input.dim()) seen |= uint64_t{1} << (dim + input.dim()) % input.dim();
+  }
+  ANYPU_EXPECT(std::ssize(perm) == input.dim() && seen + 1 == uint64_t{1} << input.dim(), "perm must name each of ",
+               input.dim(), " dimensions once, but is ", perm);
+  return input.permute(perm);
+}
+
+c10::SymIntArrayRef same_count_as(const Tensor& input, c10::IntArrayRef shape) {
+  for (const int64_t size : shape) ANYPU_EXPECT(size >= 0, "shape cannot be negative, but is ", shape);
+  ANYPU_EXPECT(input.sym_numel() == c10::multiply_integers(shape), "shape is ", shape, ", but input has ",
+               input.sym_numel(), " elements");
+  return c10::fromIntArrayRefSlow(shape);
+}
+
+const Define<NpuTranspose> kPermutedCopy({
+    .prepare = [](const auto& a) -> Outputs { return {Output::like(permuted_by(a.input, a.perm))}; },
+    .reference = [](const auto& a) -> Tensors { return {a.input.permute(a.perm)}; },
+});
+
+const Define<NpuConfusionTranspose> kConfusionTranspose({
+    .compose = [](const auto& a) -> Tensors {
+      same_count_as(a.input, a.shape);
+      const Tensor moved = permuted_by(a.transpose_first ? a.input : a.input.reshape(a.shape), a.perm)
+                               .clone(at::MemoryFormat::Contiguous);
+      return {a.transpose_first ? moved.view(a.shape) : moved};
+    },
+});
+
+const Define<NpuReshape> kReshapedCopy({
+    .prepare = [](const auto& a) -> Outputs {
+      return {Output::tensor(same_count_as(a.input, a.shape), a.input.scalar_type())};
+    },
+    .reference = [](const auto& a) -> Tensors { return {a.input.reshape(a.shape)}; },
+});
+
+const Define<NpuBroadcast> kBroadcastCopy({
+    .prepare = [](const auto& a) -> Outputs {
+      for (const int64_t size : a.size) ANYPU_EXPECT(size >= 0, "size cannot be negative, but holds ", size);
+      const c10::SymIntArrayRef shape = c10::fromIntArrayRefSlow(a.size);
+      ANYPU_EXPECT(at::is_expandable_to(a.input.sym_sizes(), shape), "input of shape ", a.input.sym_sizes(),
+                   " does not broadcast to ", shape);
+      return {Output::tensor(shape, a.input.scalar_type())};
+    },
+    .reference = [](const auto& a) -> Tensors { return {a.input.expand(a.size)}; },
+});
+
+// Unlike PyTorch's, the pairs start at the first dimension.
+int64_t padding_at(const NpuPad& a, int64_t place) {
+  const int64_t padding = place < std::ssize(a.paddings) ? a.paddings[place] : 0;
+  ANYPU_EXPECT(padding >= 0, "paddings cannot be negative, but holds ", padding);
+  return padding;
+}
+
+const Define<NpuPad> kZeroPadding({
+    .prepare = [](const auto& a) -> Outputs {
+      Output padded = Output::like(a.input);
+      for (int64_t dim = 0; dim < a.input.dim(); ++dim)
+        padded.shape[dim] += padding_at(a, 2 * dim) + padding_at(a, 2 * dim + 1);
+      return {padded};
+    },
+    .compute =
+        [](const auto& a, Results out) {
+          Tensor inside = out[0].zero_();
+          for (int64_t dim = 0; dim < a.input.dim(); ++dim)
+            inside = inside.narrow(dim, padding_at(a, 2 * dim), a.input.size(dim));
+          inside.copy_(a.input);
+        },
+});
+
+// Not PyTorch's gather: the result has the dimensions of the index in place of the first.
+const Define<NpuGatherSparseIndex> kGatherRows({
+    .contract = "input: any[rows, *each], index: int32|int64[*places]",
+    .check =
+        [](const auto& a, Sizes&) {
+          ANYPU_EXPECT(a.input.dim() + a.index.dim() <= 9, "input.dim() + index.dim() - 1 must not greater than 8");
+        },
+    .compose = [](const auto& a) -> Tensors {
+      c10::SymDimVector shape(a.index.sym_sizes());
+      shape.append(a.input.sym_sizes().begin() + 1, a.input.sym_sizes().end());
+      return {a.input.index_select(0, a.index.flatten()).view_symint(shape)};
+    },
+});
+
+}  // namespace
+}  // namespace anypu::vendor_ops
