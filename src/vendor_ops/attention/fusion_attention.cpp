@@ -202,8 +202,7 @@ Splits split_batch(const Arguments& a) {
 }
 
 const Define<NpuFusionAttention> kFusionAttention({
-    .contract = ANYPU_FUSION_ATTENTION_CONTRACT
-    "unsupported('the order of its bits is not published': dropout_mask)",
+    .contract = ANYPU_FUSION_ATTENTION_CONTRACT "dropout_mask: uint8",
     .prepare = [](const auto& a) -> Outputs {
       const TrainingShapes shapes(a);
       const Output statistics = Output::tensor(shapes.statistics(), at::kFloat);
@@ -217,12 +216,17 @@ const Define<NpuFusionAttention> kFusionAttention({
     },
     .splits = split_batch,
     .facts = training_facts,
-    .draws = [](const auto& a) { return a.keep_prob < 1 && count_scores(a, TrainingShapes(a)) > 0; },
+    .draws =
+        [](const auto& a) {
+          return a.keep_prob < 1 && !a.dropout_mask.defined() && count_scores(a, TrainingShapes(a)) > 0;
+        },
     .compute =
         [](const auto& a, Results out) {
           const TrainingShapes shapes(a);
-          attend(problem_of(a, shapes, a.scale, a.call.numbers),
-                 shapes.softmax(out[0], out[1], out[2], a.softmax_layout));
+          Problem problem = problem_of(a, shapes, a.scale, a.call.numbers);
+          // As on a card, the gradient never sees it, and makes a mask from the `seed` and `offset` given.
+          problem.dropout_mask = a.dropout_mask;
+          attend(problem, shapes.softmax(out[0], out[1], out[2], a.softmax_layout));
         },
     .gradient = R"(
         npu_fusion_attention_grad(dy=grad[0], attention_in=result[0], softmax_max=result[1],

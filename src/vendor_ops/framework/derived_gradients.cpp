@@ -129,7 +129,8 @@ Tensors derive_gradients(const Call& call, const Schema& forward, std::initializ
   });
 }
 
-Tensors differentiate(Tensors inputs, c10::function_ref<Tensors(const Tensors&)> formula, at::TensorList grads) {
+Tensors differentiate(Tensors inputs, c10::function_ref<Tensors(const Tensors&)> formula,
+                      at::TensorList grads) {
   return with_plain_autograd([&] {
     for (Tensor& input : inputs) {
       input = saveable(input).toTensor();

@@ -83,13 +83,16 @@ const Define<NpuCrossEntropyLossBackward> kCrossEntropyBackward({
 
 const Define<NpuSoftmaxCrossEntropyWithLogits> kSoftLabelEntropy({
     .contract = "input: float[samples, classes], labels: like(input), split(samples) -> input[samples]",
-    .reference = [](const auto& a) -> Tensors { return {-(a.input.log_softmax(1, at::kFloat) * a.labels).sum(1)}; },
+    .reference = [](const auto& a) -> Tensors {
+      return {-(a.input.log_softmax(1, at::kFloat) * a.labels).sum(1)};
+    },
     .gradient = "npu_softmax_cross_entropy_with_logits_backward(grad=grad[0]) -> input",
 });
 
 // As TensorFlow's operator of this name, it takes the labels of a sample to add up to 1.
 const Define<NpuSoftmaxCrossEntropyWithLogitsBackward> kSoftLabelEntropyBackward({
-    .contract = "input: float[samples, classes], labels: like(input), grad: float[samples], split(samples) -> like(input)",
+    .contract = "input: float[samples, classes], labels: like(input), grad: float[samples], split(samples) "
+                "-> like(input)",
     .reference = [](const auto& a) -> Tensors {
       return {(a.input.softmax(1, at::kFloat) - a.labels) * a.grad.unsqueeze(1)};
     },

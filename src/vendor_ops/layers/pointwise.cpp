@@ -45,7 +45,8 @@ const Define<NpuGeluBackward> kPlainGeluBackward({
     .prepare = [](const auto& a) -> Outputs {
       const c10::SymIntArrayRef left = a.grad_output.sym_sizes(), right = a.input.sym_sizes();
       for (auto i = left.rbegin(), j = right.rbegin(); i != left.rend() && j != right.rend(); ++i, ++j) {
-        ANYPU_EXPECT(*i == *j || *i == 1 || *j == 1, "grad_output ", left, " and input ", right, " do not broadcast");
+        ANYPU_EXPECT(*i == *j || *i == 1 || *j == 1, "grad_output ", left, " and input ", right,
+                     " do not broadcast");
       }
       return {Output::tensor(at::infer_size_symint(left, right), at::result_type(a.grad_output, a.input))};
     },
@@ -62,7 +63,9 @@ const Define<NpuMish> kMish({
 
 const Define<NpuMishBackward> kMishBackward({
     .contract = "input: float[*all], grad: like(input), split(all) -> like(input)",
-    .reference = [](const auto& a) -> Tensors { return {at::mish_backward(as_float(a.grad), as_float(a.input))}; },
+    .reference = [](const auto& a) -> Tensors {
+      return {at::mish_backward(as_float(a.grad), as_float(a.input))};
+    },
 });
 
 const Define<NpuSilu> kPlainSilu({
@@ -79,7 +82,9 @@ const Define<NpuSiluInPlace> kPlainSiluInPlace({
 // x1 is the forward call's result, which x0 determines.
 const Define<NpuSiluBackward> kPlainSiluBackward({
     .contract = "x0: float[*all], x1: like(x0), grad_output: like(x0), split(all) -> like(x0)",
-    .reference = [](const auto& a) -> Tensors { return {at::silu_backward(as_float(a.grad_output), as_float(a.x0))}; },
+    .reference = [](const auto& a) -> Tensors {
+      return {at::silu_backward(as_float(a.grad_output), as_float(a.x0))};
+    },
 });
 
 const Define<DropoutWithByteMask> kDropoutWithByteMask({

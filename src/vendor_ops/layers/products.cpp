@@ -65,12 +65,14 @@ const Define<NpuLinear> kLinearOfMatrices({
     .contract = "input: float[rows, inner], weight: float[columns, inner], bias: float[*addend]",
     .check =
         [](const auto& a, Sizes& sizes) {
-          ANYPU_EXPECT(!a.bias.defined() || at::is_expandable_to(a.bias.sym_sizes(), {sizes["rows"], sizes["columns"]}),
+          ANYPU_EXPECT(!a.bias.defined() ||
+                           at::is_expandable_to(a.bias.sym_sizes(), {sizes["rows"], sizes["columns"]}),
                        "bias of shape ", a.bias.sym_sizes(), " does not broadcast to the result");
         },
     .compose = [](const auto& a) -> Tensors {
       const Tensor weight = a.weight.to(a.input.scalar_type()).t();
-      return {a.bias.defined() ? a.bias.to(a.input.scalar_type()).addmm(a.input, weight) : a.input.mm(weight)};
+      return {a.bias.defined() ? a.bias.to(a.input.scalar_type()).addmm(a.input, weight)
+                               : a.input.mm(weight)};
     },
 });
 
@@ -91,9 +93,11 @@ const Define<NpuBmmV2> kBroadcastProduct({
     .compose = [](const NpuBmmV2& a) -> Tensors {
       const Tensor product = a.input.matmul(a.mat2);
       if (a.output_sizes.empty()) return {product};
-      if (product.sym_numel() == c10::multiply_integers(a.output_sizes)) return {product.reshape(a.output_sizes)};
-      ANYPU_EXPECT(at::is_expandable_to(c10::fromIntArrayRefSlow(a.output_sizes), product.sym_sizes()), "a product of shape ",
-                   product.sym_sizes(), " cannot be summed to ", c10::IntArrayRef(a.output_sizes));
+      if (product.sym_numel() == c10::multiply_integers(a.output_sizes))
+        return {product.reshape(a.output_sizes)};
+      ANYPU_EXPECT(at::is_expandable_to(c10::fromIntArrayRefSlow(a.output_sizes), product.sym_sizes()),
+                   "a product of shape ", product.sym_sizes(), " cannot be summed to ",
+                   c10::IntArrayRef(a.output_sizes));
       return {product.sum_to_size(a.output_sizes)};
     },
 });
@@ -101,15 +105,19 @@ const Define<NpuBmmV2> kBroadcastProduct({
 // Adds each row's own low-rank adapter. A row whose index names none stays as it is.
 template <typename Arguments>
 constexpr Operator<Arguments> kAddAdaptersOperator{
-    .contract = R"(input: float16[rows, columns], x: input[rows, width], weight_b: input[adapters, layers, added, rank],
+    .contract =
+        R"(input: float16[rows, columns], x: input[rows, width], weight_b: input[adapters, layers, added, rank],
                    indices: int32[rows], weight_a: input[adapters, layers, rank, width])",
     .check =
         [](const Arguments& a, Sizes& sizes) {
-          ANYPU_EXPECT(a.weight_a.defined() || sizes["width"] == sizes["rank"], "without weight_a, x must be as wide as the rank");
+          ANYPU_EXPECT(a.weight_a.defined() || sizes["width"] == sizes["rank"],
+                       "without weight_a, x must be as wide as the rank");
           ANYPU_EXPECT(a.layer_idx >= 0 && sizes["layers"] > a.layer_idx, "there is no layer ", a.layer_idx);
           const c10::SymInt count = a.y_slice_size == -1 ? sizes["columns"] : a.y_slice_size;
-          ANYPU_EXPECT(a.y_offset >= 0 && count >= 0 && count <= sizes["added"] && sizes["added"] + a.y_offset <= sizes["columns"],
-                       "the ", sizes["added"], " rows of weight_b must cover y_slice_size, and fit in input from y_offset on");
+          ANYPU_EXPECT(a.y_offset >= 0 && count >= 0 && count <= sizes["added"] &&
+                           sizes["added"] + a.y_offset <= sizes["columns"],
+                       "the ", sizes["added"],
+                       " rows of weight_b must cover y_slice_size, and fit in input from y_offset on");
         },
     .compute =
         [](const Arguments& a, Results) {
@@ -119,7 +127,8 @@ constexpr Operator<Arguments> kAddAdaptersOperator{
             const Tensor rows = (a.indices == adapter).nonzero().squeeze(1);
             Tensor x = as_float(a.x.index_select(0, rows));
             if (a.weight_a.defined()) x = x.mm(as_float(a.weight_a[adapter][a.layer_idx]).t());
-            sum.index_add_(0, rows, x.mm(as_float(a.weight_b[adapter][a.layer_idx].narrow(0, 0, count)).t()), a.scale);
+            sum.index_add_(0, rows, x.mm(as_float(a.weight_b[adapter][a.layer_idx].narrow(0, 0, count)).t()),
+                           a.scale);
           }
           target.copy_(sum);
         },
@@ -127,7 +136,8 @@ constexpr Operator<Arguments> kAddAdaptersOperator{
 
 // Both change their first argument.
 const Define<NpuBatchGatherMatmul> kAddAdapters(kAddAdaptersOperator<NpuBatchGatherMatmul>);
-const Define<NpuBatchGatherMatmulInPlace> kAddAdaptersInPlace(kAddAdaptersOperator<NpuBatchGatherMatmulInPlace>);
+const Define<NpuBatchGatherMatmulInPlace> kAddAdaptersInPlace(
+    kAddAdaptersOperator<NpuBatchGatherMatmulInPlace>);
 
 }  // namespace
 }  // namespace anypu::vendor_ops

@@ -7,7 +7,8 @@ namespace anypu::vendor_ops {
 namespace {
 
 const Define<BatchNormReduce> kChannelSums({
-    .contract = "input: float[batch, channels, *positions], split(batch, positions) -> float32[channels], float32[channels]",
+    .contract = "input: float[batch, channels, *positions], split(batch, positions) -> float32[channels], "
+                "float32[channels]",
     .reference = [](const auto& a) -> Tensors {
       const Tensor x = as_float(a.input).transpose(0, 1).flatten(1);
       return {x.sum(1), x.square().sum(1)};
@@ -21,7 +22,8 @@ const Define<BatchNormGatherStatsUpdate> kGatherChannelSums({
                    -> mean[channels], mean[channels])",
     .reference = [](const BatchNormGatherStatsUpdate& a) -> Tensors {
       const Tensor count = as_float(a.counts.to(at::kLong).sum());
-      const Tensor mean = as_float(a.mean).sum(0) / count, variance = as_float(a.invstd).sum(0) / count - mean * mean;
+      const Tensor mean = as_float(a.mean).sum(0) / count,
+                   variance = as_float(a.invstd).sum(0) / count - mean * mean;
       const auto follow = [&](const Tensor& running, const Tensor& latest) {
         if (running.defined()) running.copy_(as_float(running).lerp(latest, a.momentum));
       };
@@ -41,7 +43,8 @@ const Define<NpuRenormBackward> kRenormBackward({
     .reference =
         [](const NpuRenormBackward& a) {
           const Tensor wide = a.input.to(c10::promoteTypes(a.input.scalar_type(), at::kFloat));
-          return differentiate({wide}, [&](const Tensors& x) { return Tensors{x[0].renorm(a.p, a.dim, a.maxnorm)}; }, a.grad);
+          return differentiate(
+              {wide}, [&](const Tensors& x) { return Tensors{x[0].renorm(a.p, a.dim, a.maxnorm)}; }, a.grad);
         },
 });
 

@@ -60,10 +60,12 @@ const Define<NpuApplyAdamOut> kAdamOut({
 // Without bias correction. As in the kernel, `max_grad_norm` only switches on the clipping to a norm of 1.
 void step_bert_adam(const NpuBertApplyAdamOut& a, Results /*out*/) {
   const bool is_bert = a.adam_mode == 0;
-  const bool clips = is_bert && a.max_grad_norm > 0 && a.global_grad_norm > 1 && std::isfinite(a.global_grad_norm);
+  const bool clips =
+      is_bert && a.max_grad_norm > 0 && a.global_grad_norm > 1 && std::isfinite(a.global_grad_norm);
   auto [m, v] = update_moments(a.out, as_float(a.grad) / (clips ? a.global_grad_norm : 1), a.beta1, a.beta2);
   const Tensor decayed = as_float(a.out[0]) * (1 - a.lr * std::max(a.weight_decay, 0.0));
-  a.out[0].copy_(decayed.addcdiv_(m, v.sqrt_().add_(a.epsilon), is_bert ? -a.lr : -a.step_size.value_or(a.lr)));
+  a.out[0].copy_(
+      decayed.addcdiv_(m, v.sqrt_().add_(a.epsilon), is_bert ? -a.lr : -a.step_size.value_or(a.lr)));
 }
 
 const Define<NpuBertApplyAdam> kBertAdam({.compose = refuse_without_state});

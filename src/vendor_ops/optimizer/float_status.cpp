@@ -1,5 +1,5 @@
-// Loss scalers prepare a card's overflow flag with these. Arithmetic here has no such flag, so there is nothing
-// to clear, and the operator that would read it is absent.
+// Loss scalers prepare a card's overflow flag with these. Arithmetic here has no such flag, so there is
+// nothing to clear, and the operator that would read it is absent.
 
 #include "vendor_ops/optimizer/schemas.h"
 

@@ -10,7 +10,8 @@
 namespace anypu::vendor_ops {
 namespace {
 
-// Calls `step` with each time's part of `inputs`, and stacks what it returns. Only the first results have a gradient.
+// Calls `step` with each time's part of `inputs`, and stacks what it returns. Only the first results have a
+// gradient.
 Tensors run_through_time(const Tensor& inputs, at::ScalarType dtype, size_t differentiable,
                          c10::function_ref<Tensors(const Tensor&)> step) {
   ANYPU_EXPECT(inputs.sym_size(0) > 0, "input must have at least one step");
@@ -18,7 +19,8 @@ Tensors run_through_time(const Tensor& inputs, at::ScalarType dtype, size_t diff
   for (const Tensor& input : inputs.unbind(0)) {
     const Tensors latest = step(input);
     histories.resize(latest.size());
-    for (size_t i = 0; i < latest.size(); ++i) histories[i].push_back(i < differentiable ? latest[i] : latest[i].detach());
+    for (size_t i = 0; i < latest.size(); ++i)
+      histories[i].push_back(i < differentiable ? latest[i] : latest[i].detach());
   }
   Tensors results;
   for (const Tensors& history : histories) results.push_back(at::stack(history).to(dtype));
@@ -26,13 +28,15 @@ Tensors run_through_time(const Tensor& inputs, at::ScalarType dtype, size_t diff
 }
 
 // A layer's state, with or without a first dimension for the one layer.
-Tensor first_state(const char* name, const Tensor& state, const c10::SymInt& batch, const c10::SymInt& width) {
+Tensor first_state(const char* name, const Tensor& state, const c10::SymInt& batch,
+                   const c10::SymInt& width) {
   vendor_ops::expect_shape(name, state, {{1, batch, width}, {batch, width}});
   return as_float(state).reshape_symint({batch, width});
 }
 
 // `inputs` has been multiplied by its weights. The results are y, h, c, the gates i, j, f and o, and tanh(c).
-Tensors run_lstm(const Tensor& inputs, const Tensor& weight, const Tensor& first_h, const Tensor& first_c, at::ScalarType dtype) {
+Tensors run_lstm(const Tensor& inputs, const Tensor& weight, const Tensor& first_h, const Tensor& first_c,
+                 at::ScalarType dtype) {
   const Tensor recurrent = as_float(weight);
   Tensor h = first_state("h", first_h, inputs.sym_size(1), weight.sym_size(0));
   Tensor c = first_state("c", first_c, inputs.sym_size(1), weight.sym_size(0));
@@ -47,28 +51,33 @@ Tensors run_lstm(const Tensor& inputs, const Tensor& weight, const Tensor& first
 }
 
 const Define<NpuLstm> kLstmLayer({
-    .contract = R"(input: float[steps, batch, features], bias: float[4*width], weight: float[both, 4*width], h: float, c: float,
+    .contract =
+        R"(input: float[steps, batch, features], bias: float[4*width], weight: float[both, 4*width], h: float, c: float,
                    flag_seq = False)",
     .check =
         [](const auto&, Sizes& sizes) {
           ANYPU_EXPECT(sizes["width"] > 0 && sizes["both"] == sizes["features"] + sizes["width"],
-                       "weight must have a row for each of the ", sizes["features"], " features and ", sizes["width"], " hidden units");
+                       "weight must have a row for each of the ", sizes["features"], " features and ",
+                       sizes["width"], " hidden units");
         },
     .compose =
         [](const NpuLstm& a) {
           const c10::SymInt features = a.input.sym_size(2);
-          const Tensor inputs = as_float(a.input).matmul(as_float(a.weight.slice_symint(0, 0, features))) + a.bias;
-          Tensors results = run_lstm(a.direction ? inputs.flip(0) : inputs, a.weight.slice_symint(0, features), a.h, a.c, a.input.scalar_type());
+          const Tensor inputs =
+              as_float(a.input).matmul(as_float(a.weight.slice_symint(0, 0, features))) + a.bias;
+          Tensors results = run_lstm(a.direction ? inputs.flip(0) : inputs,
+                                     a.weight.slice_symint(0, features), a.h, a.c, a.input.scalar_type());
           for (Tensor& result : results) result = a.direction ? result.flip(0) : result;
           return results;
         },
 });
 
 const Define<NpuLstmCell> kLstmCell({
-    .contract = R"(input: float[batch, features], h: float[batch, width], c: float[batch, width], w_ih: float[features, 4*width],
+    .contract =
+        R"(input: float[batch, features], h: float[batch, width], c: float[batch, width], w_ih: float[features, 4*width],
                    w_hh: float[width, 4*width], b_ih: float[4*width], b_hh: float[4*width])",
-    .check =
-        [](const auto& a, Sizes&) { ANYPU_EXPECT(!a.b_ih.defined() || a.b_hh.defined(), "b_ih needs b_hh"); },
+    .check = [](const auto& a,
+                Sizes&) { ANYPU_EXPECT(!a.b_ih.defined() || a.b_hh.defined(), "b_ih needs b_hh"); },
     .compose =
         [](const NpuLstmCell& a) {
           Tensor inputs = as_float(a.input).mm(as_float(a.w_ih));
@@ -81,7 +90,8 @@ const Define<NpuLstmCell> kLstmCell({
 
 // The results are y, h, the update and reset gates, the candidate, and the hidden state's part of that.
 const Define<NpuGru> kGruLayer({
-    .contract = R"(input: float[steps, batch, features], bias_input: float[3*width], bias_hidden: float[3*width],
+    .contract =
+        R"(input: float[steps, batch, features], bias_input: float[3*width], bias_hidden: float[3*width],
                    weight_input: float[features, 3*width], weight_hidden: float[width, 3*width], hx: float)",
     .compose =
         [](const NpuGru& a) {

@@ -21,13 +21,14 @@ struct UpdatedPlaces {
   c10::List<std::optional<Tensor>> places;
 };
 
-#define ANYPU_SCATTER_ND_CONTRACT                                                       \
+#define ANYPU_SCATTER_ND_CONTRACT                                                     \
   "input: float|bool|int8|uint8|int16|int32|int64|float8_e4m3fn|float8_e5m2[+whole]," \
   "indices: index[+places, depth], updates: input"
 
 void check_updated_places(const Tensor& input, const Tensor& indices, const Tensor& updates) {
   const int64_t depth = indices.sym_size(-1).guard_int(__FILE__, __LINE__);
-  ANYPU_EXPECT(depth >= 1 && depth <= input.dim(), "the last dimension of indices must be from 1 to ", input.dim(), ", but is ", depth);
+  ANYPU_EXPECT(depth >= 1 && depth <= input.dim(), "the last dimension of indices must be from 1 to ",
+               input.dim(), ", but is ", depth);
   c10::SymDimVector shape(indices.sym_sizes().slice(0, indices.dim() - 1));
   shape.append(input.sym_sizes().begin() + depth, input.sym_sizes().end());
   expect_shape("updates", updates, {shape});
@@ -35,7 +36,8 @@ void check_updated_places(const Tensor& input, const Tensor& indices, const Tens
 
 void update_places(const Tensor& target, const Tensor& indices, const Tensor& values) {
   const auto [updates, places] = UpdatedPlaces(target, indices);
-  codes::as_plain(target).index_put_(places, codes::as_plain(values).flatten(0, indices.dim() - 2).index_select(0, updates));
+  codes::as_plain(target).index_put_(
+      places, codes::as_plain(values).flatten(0, indices.dim() - 2).index_select(0, updates));
 }
 
 const Define<NpuScatterNdUpdateInPlace> kScatterNdUpdate({

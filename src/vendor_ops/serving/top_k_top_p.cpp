@@ -37,13 +37,16 @@ struct Candidates {
   explicit Candidates(const NpuTopKTopPSample& a) {
     const Tensor logits = as_float(a.logits), k = a.top_k.unsqueeze(1), p = as_float(a.top_p).unsqueeze(1);
     const Tensor least = a.min_ps.defined() ? as_float(a.min_ps).unsqueeze(1) : p.new_zeros(p.sizes());
-    const int64_t largest_k = std::min({(a.ks_max.value_or(1024) + 7) / 8 * 8, int64_t{1024}, logits.size(1)});
+    const int64_t largest_k =
+        std::min({(a.ks_max.value_or(1024) + 7) / 8 * 8, int64_t{1024}, logits.size(1)});
     const Tensor uses_k = (k >= 1) & (k <= largest_k), uses_p = p < 1;
     const Tensor rank = at::arange(logits.size(1), logits.options().dtype(at::kLong));
-    words = at::where(uses_k | uses_p | (least >= 1), std::get<1>(logits.sort(/*stable=*/true, 1, /*descending=*/true)), rank);
+    words = at::where(uses_k | uses_p | (least >= 1),
+                      std::get<1>(logits.sort(/*stable=*/true, 1, /*descending=*/true)), rank);
     dropped = uses_k & (rank >= k);
     weights = logits.gather(1, words);
-    weights = a.input_is_logits.value_or(true) ? weights.masked_fill_(dropped, -INFINITY).softmax(1) : weights.masked_fill_(dropped, 0);
+    weights = a.input_is_logits.value_or(true) ? weights.masked_fill_(dropped, -INFINITY).softmax(1)
+                                               : weights.masked_fill_(dropped, 0);
     dropped |= ((uses_p & (weights.cumsum(1) - weights >= p)) | (least >= 1)) & (rank > 0);
     dropped |= (least < 1) & (weights < weights.amax(1, /*keepdim=*/true) * least);
     // Those that stay move to the front.
@@ -62,13 +65,16 @@ Tensors sample_words(const NpuTopKTopPSample& a) {
   const auto [words, weights, dropped] = Candidates(a);
   Tensor chosen;
   if (draws_words(a)) {
-    chosen = weights.cpu().multinomial(1, /*replacement=*/true, npu::host_generator_for(a.call.numbers)).to(words.device());
+    chosen = weights.cpu()
+                 .multinomial(1, /*replacement=*/true, npu::host_generator_for(a.call.numbers))
+                 .to(words.device());
   } else {
     const Tensor scores = a.q.defined() ? weights / (a.q.abs() + a.eps.value_or(1e-8)) : weights;
     chosen = scores.masked_fill(dropped, -INFINITY).argmax(1, /*keepdim=*/true);
   }
   const Tensor is_dropped = dropped.scatter(1, words, dropped);
-  return {words.gather(1, chosen).squeeze(1), as_float(a.logits).masked_fill(is_dropped, a.input_is_logits.value_or(true) ? -INFINITY : 0)};
+  return {words.gather(1, chosen).squeeze(1),
+          as_float(a.logits).masked_fill(is_dropped, a.input_is_logits.value_or(true) ? -INFINITY : 0)};
 }
 
 // The wrapper hands the kernel `q` whatever `post_sample` says. `top_k_guess` only tunes it.

@@ -15,8 +15,8 @@ void check_drop_share(double p) {
 
 void check_dropout_mask(const Tensor& values, const Tensor& mask, double p) {
   check_drop_share(p);
-  ANYPU_EXPECT(mask.sym_numel() * 8 >= values.sym_numel(), "mask has ", mask.sym_numel(), " bytes, but there are ",
-               values.sym_numel(), " elements");
+  ANYPU_EXPECT(mask.sym_numel() * 8 >= values.sym_numel(), "mask has ", mask.sym_numel(),
+               " bytes, but there are ", values.sym_numel(), " elements");
 }
 
 Tensor drop_by_mask(const Tensor& values, const Tensor& mask, double p) {

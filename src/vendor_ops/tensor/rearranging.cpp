@@ -12,8 +12,8 @@ Tensor permuted_by(const Tensor& input, c10::IntArrayRef perm) {
   for (const int64_t dim : perm) {
     if (dim >= -input.dim() && dim < input.dim()) seen |= uint64_t{1} << (dim + input.dim()) % input.dim();
   }
-  ANYPU_EXPECT(std::ssize(perm) == input.dim() && seen + 1 == uint64_t{1} << input.dim(), "perm must name each of ",
-               input.dim(), " dimensions once, but is ", perm);
+  ANYPU_EXPECT(std::ssize(perm) == input.dim() && seen + 1 == uint64_t{1} << input.dim(),
+               "perm must name each of ", input.dim(), " dimensions once, but is ", perm);
   return input.permute(perm);
 }
 
@@ -84,7 +84,8 @@ const Define<NpuGatherSparseIndex> kGatherRows({
     .contract = "input: any[rows, *each], index: int32|int64[*places]",
     .check =
         [](const auto& a, Sizes&) {
-          ANYPU_EXPECT(a.input.dim() + a.index.dim() <= 9, "input.dim() + index.dim() - 1 must not greater than 8");
+          ANYPU_EXPECT(a.input.dim() + a.index.dim() <= 9,
+                       "input.dim() + index.dim() - 1 must not greater than 8");
         },
     .compose = [](const auto& a) -> Tensors {
       c10::SymDimVector shape(a.index.sym_sizes());

@@ -46,7 +46,10 @@ Tensor sum_repeats(const Tensor& grad, const Tensor& input, int64_t dim, const T
   const Tensor rows = as_float(grad).movedim(dim, 0);
   c10::DimVector shape(rows.sizes());
   shape[0] = repeats.numel();
-  return rows.new_zeros(shape).index_add_(0, at::repeat_interleave(repeats), rows).movedim(0, dim).reshape(input.sizes());
+  return rows.new_zeros(shape)
+      .index_add_(0, at::repeat_interleave(repeats), rows)
+      .movedim(0, dim)
+      .reshape(input.sizes());
 }
 
 const Define<RepeatInterleaveBackwardInt> kUnrepeatEvenly({
@@ -54,7 +57,8 @@ const Define<RepeatInterleaveBackwardInt> kUnrepeatEvenly({
     .prepare =
         [](const auto& a) {
           const c10::SymInt length = a.grad.sym_size(a.dim.value_or(-1));
-          ANYPU_EXPECT(a.repeats > 0 && length % a.repeats == 0, "repeats must divide ", length, ", but is ", a.repeats);
+          ANYPU_EXPECT(a.repeats > 0 && length % a.repeats == 0, "repeats must divide ", length, ", but is ",
+                       a.repeats);
           return prepare_unrepeated(a.grad, a.input, a.dim.value_or(-1), length / a.repeats);
         },
     .reference = [](const RepeatInterleaveBackwardInt& a) -> Tensors {
@@ -77,7 +81,8 @@ const Define<RepeatInterleaveBackwardTensor> kUnrepeat({
           return prepare_unrepeated(a.grad, a.input, a.dim.value_or(-1), repeated_groups(a));
         },
     .reference = [](const auto& a) -> Tensors {
-      return {sum_repeats(a.grad, a.input, a.dim.value_or(-1), a.repeats.expand({repeated_groups(a).expect_int()}))};
+      return {sum_repeats(a.grad, a.input, a.dim.value_or(-1),
+                          a.repeats.expand({repeated_groups(a).expect_int()}))};
     },
 });
 

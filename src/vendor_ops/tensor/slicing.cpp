@@ -58,8 +58,8 @@ struct StridedSlice {
   int64_t length(int64_t dim) const { return view.sym_size(dim).guard_int(__FILE__, __LINE__); }
 
   void pick(int64_t dim, int64_t index) {
-    ANYPU_EXPECT(index >= -length(dim) && index < length(dim), "the index ", index, " is outside a dimension of ",
-                 length(dim));
+    ANYPU_EXPECT(index >= -length(dim) && index < length(dim), "the index ", index,
+                 " is outside a dimension of ", length(dim));
     view = view.select(dim, index);
   }
 
@@ -67,7 +67,9 @@ struct StridedSlice {
     ANYPU_EXPECT(step != 0, "stride should not be 0");
     if (step < 0) {
       const int64_t size = length(dim);
-      const auto clamped = [&](int64_t at) { return std::clamp<int64_t>(at < 0 ? at + size : at, -1, size - 1); };
+      const auto clamped = [&](int64_t at) {
+        return std::clamp<int64_t>(at < 0 ? at + size : at, -1, size - 1);
+      };
       const int64_t last = begin ? clamped(*begin) : size - 1, before = end ? clamped(*end) : -1;
       step = -step;
       begin = last > before ? last - (last - before - 1) / step * step : last + 1;

@@ -68,7 +68,10 @@ def compiled(sample):
     operator, arguments = sample.operator, sample.on_npu()
     torch.compiler.reset()
     torch.manual_seed(1)
-    return sample.outcome(arguments, torch.compile(lambda **given: operator(**given), fullgraph=True))
+    # For a composed operator Inductor would only build kernels of PyTorch's operators, which takes seconds.
+    backend = "aot_eager" if sample.overload.is_composed else "inductor"
+    function = torch.compile(lambda **given: operator(**given), fullgraph=True, backend=backend)
+    return sample.outcome(arguments, function)
 
 
 def watched(sample):
@@ -84,7 +87,7 @@ def watched(sample):
     for tensor in filter(torch.numel, results + written):
         with pytest.raises(RuntimeError, match=f"(?s)Stream race.*written by {launch}"):
             tensor.detach().clone().sum().item()
-    for tensor in tensors_in(arguments):
+    for tensor in filter(torch.numel, tensors_in(arguments)):
         if not any(tensor is other for other in written):
             tensor.detach().clone()
         with pytest.raises(RuntimeError, match=f"(?s)Stream race.* by {launch}"):

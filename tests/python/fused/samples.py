@@ -62,7 +62,7 @@ def with_values(value):
 
 def with_gradients(overload, arguments):
     towards = re.findall(r"\w+", (overload.gradient or "").rpartition("->")[2])
-    if overload.is_composed:
+    if overload.is_composed and not overload.written:
         towards = ["input"]
     # That form of the rotation has none.
     for name in arguments.keys() & towards if arguments.get("rotate") is None else ():

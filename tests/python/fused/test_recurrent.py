@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_npu
-from fused.checking import assert_near, on_npu
+from fused.checking import assert_near, check, leaf, on_npu
 from support import blocked_stream
 
 bf16 = torch.bfloat16
@@ -166,3 +166,97 @@ def test_a_convolution_in_pieces_is_the_whole_one(fla, taps):
     pieces.append(step(x[11:].clone(), num_accepted_tokens=integers([3])))
     assert_near(torch.cat(pieces), expected)
     assert states[[0, 1, 3]].eq(1).all()
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_an_lstm_layer_is_pytorchs(backwards):
+    def layer(x, weight, bias, h, c):
+        flags = True, 1, 0.0, True, False, False, False, backwards
+        y, _, cells = torch_npu.npu_lstm(x, weight, bias, bias[:0], h, c, *flags)[:3]
+        return y, cells[0 if backwards else -1]
+
+    def formula(x, weight, bias, h, c):
+        weights = [weight[:3].T, weight[3:].T, bias, 0 * bias]
+        y, _, c = torch.lstm(x.flip(0) if backwards else x, (h, c), weights, True, 1, 0.0, True, False, False)
+        return y.flip(0) if backwards else y, c[0]
+
+    check(layer, formula, leaf(4, 2, 3), leaf(8, 20), leaf(20), leaf(1, 2, 5), leaf(1, 2, 5))
+
+
+def test_an_lstm_cell_and_a_gru_layer_are_pytorchs():
+    check(
+        lambda *given: torch_npu.npu_lstm_cell(*given)[1:3],
+        lambda x, w_ih, w_hh, h, c, *biases: torch.lstm_cell(x, (h, c), w_ih.T, w_hh.T, *biases),
+        *(leaf(*shape) for shape in [(2, 3), (3, 20), (5, 20), (2, 5), (2, 5), (20,), (20,)]),
+    )
+    flags = True, 1, 0.0, True, False, False
+    check(
+        lambda *given: torch_npu.npu_gru(*given, given[0][:0], *flags)[0],
+        lambda x, h, w_ih, w_hh, *biases: torch.gru(x, h, [w_ih.T, w_hh.T, *biases], *flags)[0],
+        *(leaf(*shape) for shape in [(4, 2, 3), (1, 2, 5), (3, 15), (5, 15), (15,), (15,)]),
+    )
+
+
+def causal(x, weight):
+    """Over [tokens, channels]."""
+    return F.conv1d(F.pad(x.T, (2, 0)), weight.T[:, None], groups=x.shape[1]).T
+
+
+def test_the_masked_convolution():
+    def formula(x, weight, mask):
+        return torch.stack([causal(each, weight) for each in x.unbind(1)], 1) * mask.T[..., None]
+
+    given = leaf(6, 2, 8, dtype=bf16), leaf(3, 8, dtype=bf16)
+    check(torch_npu.npu_masked_causal_conv1d, formula, *given, mask=torch.rand(2, 6) > 0.3)
+
+
+def int32s(*values):
+    return torch.tensor(values).int().npu()
+
+
+def test_a_cached_convolution_goes_on_after_the_accepted_tokens():
+    x, weight, states = torch.randn(9, 8).half(), torch.randn(3, 8).half(), torch.ones(2, 4, 8).half().npu()
+    expected = causal(x.double(), weight.double())
+    expected[:2] = 0
+    # A prompt, a draft whose last token is wrong, and what follows.
+    draft = torch.cat([x[4:6], x[:1]])
+    for first, part, accepted, valid in [(0, x[:4], None, 4), (4, draft, None, 2), (6, x[6:], int32s(2), 3)]:
+        found = torch_npu.npu_fused_causal_conv1d(
+            part.npu()[None].expand(2, -1, -1),
+            weight.npu(),
+            states,
+            cache_indices=int32s(-1, 1),
+            num_accepted_tokens=accepted if accepted is None else accepted.expand(2),
+            num_computed_tokens=int32s(0, first),
+            residual_connection=1,
+            conv_mode="pangu",
+        )
+        assert_near(found[1, :valid], (expected + x)[first : first + valid])
+    assert states[0].eq(1).all()
+
+
+def test_a_cached_convolution_keeps_a_state_for_each_block():
+    x, weight, states = torch.randn(11, 8).half(), torch.randn(3, 8).half(), torch.zeros(3, 2, 8).half().npu()
+    for first, end in [(0, 3), (3, 11)]:
+        found = torch_npu.npu_fused_causal_conv1d(
+            x[first:end].npu(),
+            weight.npu(),
+            states,
+            query_start_loc=int32s(0, end - first),
+            cache_indices=int32s([2, 0, 1]),
+            num_computed_tokens=int32s(first),
+            block_size=4,
+            block_idx_first_scheduled_token=int32s(0),
+            block_idx_last_scheduled_token=int32s((end - 1) // 4),
+            initial_state_idx=int32s(0),
+        )
+        assert_near(found, causal(x.double(), weight.double())[first:end])
+    assert states.cpu().equal(torch.stack([x[6:8], x[9:], x[2:4]]))
+
+
+def test_the_functional_rule_changes_a_copy_of_the_states():
+    given = on_npu(tokens(3) | {"state": torch.randn(4, 4, 6, 8).to(bf16), "scale": 0.5})
+    given |= {"actual_seq_lengths": int32s(2, 1), "ssm_state_indices": int32s(3, 0, 1)}
+    output, states = torch_npu.npu_recurrent_gated_delta_rule_functional(**given)
+    assert not states.equal(given["state"])
+    assert output.equal(torch_npu.npu_recurrent_gated_delta_rule(**given)) and states.equal(given["state"])

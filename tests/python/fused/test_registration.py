@@ -240,11 +240,11 @@ def test_missing_gradients_raise():
 
 def test_a_missing_operator_is_absent_until_supplied():
     with pytest.raises(AttributeError, match="anypu lacks"):
-        torch_npu.npu_mish  # noqa: B018
+        torch_npu.npu_own_mish  # noqa: B018
     with torch.library._scoped_library("npu", "FRAGMENT") as library:
-        library.define("npu_mish(Tensor self) -> Tensor")
-        library.impl("npu_mish", torch.nn.functional.mish, "CompositeImplicitAutograd")
-        assert torch_npu.npu_mish(ones(3)).equal(torch.nn.functional.mish(ones(3)))
+        library.define("npu_own_mish(Tensor self) -> Tensor")
+        library.impl("npu_own_mish", torch.nn.functional.mish, "CompositeImplicitAutograd")
+        assert torch_npu.npu_own_mish(ones(3)).equal(torch.nn.functional.mish(ones(3)))
 
 
 def test_compiles_into_one_graph():

@@ -65,3 +65,51 @@ def test_vllm_ascends_gemma_norm():
     wanted = (x.double().square().mean(-1, keepdim=True) + 0.1).rsqrt()
     assert_near(rstd, wanted)
     assert_near(y, x.double() * wanted * (1 + gamma.double()))
+
+
+def test_updating_a_copy():
+    x, rows = torch.randn(4, 3).npu(), torch.tensor([[2], [0]]).npu()
+    expected = x.index_fill(0, rows[:, 0], 1)
+    assert torch_npu.npu_scatter_nd_update(x, rows, torch.ones(2, 3).npu()).equal(expected) and not x.equal(
+        expected
+    )
+
+
+def passing_words(logits, k, p, least):
+    """With their probabilities, in the order in which they meet `q`."""
+    words = (
+        logits.argsort(descending=True)[: k if k > 0 else None]
+        if k > 0 or p < 1
+        else torch.arange(len(logits))
+    )
+    weights = logits[words].double().softmax(0)
+    passes = ((weights.cumsum(0) - weights < p) | (p >= 1)) & (weights >= weights.max() * least)
+    return words[passes], weights[passes]
+
+
+def test_sampling_filters_and_then_races_the_words():
+    rows = [(k, p, least) for k in (0, 5) for p in (1.0, 0.7) for least in (0.0, 0.3)] * 4
+    logits, q = torch.randn(len(rows), 12), torch.rand(len(rows), 12)
+    k, p, least = (torch.tensor(column).npu() for column in zip(*rows, strict=True))
+    chosen, left = torch_npu.npu_top_k_top_p_sample(
+        logits.npu(), k.int(), p, q.npu(), is_need_logits=True, min_ps=least
+    )
+    for i, row in enumerate(rows):
+        words, weights = passing_words(logits[i], *row)
+        assert chosen[i] == words[(weights / q[i, : len(words)]).argmax()]
+        assert left[i].cpu().equal(torch.full((12,), -torch.inf).index_copy(0, words, logits[i, words]))
+
+
+def test_drawn_words_follow_their_probabilities_and_the_generator():
+    logits = torch.tensor([0.1, 0.6, 0.05, 0.25]).log().expand(4000, 4).npu()
+    given = logits, torch.full((4000,), 3).int().npu(), torch.ones(4000).npu()
+    first, second = (
+        torch_npu.npu_top_k_top_p_sample(
+            *given, post_sample="multiNomial", generator=torch.Generator("npu").manual_seed(2)
+        )[0]
+        for _ in range(2)
+    )
+    assert first.equal(second)
+    torch.testing.assert_close(
+        first.cpu().bincount() / 4000, torch.tensor([0.1, 0.6, 0, 0.25]) / 0.95, atol=0.03, rtol=0
+    )

@@ -15,7 +15,8 @@ inline c10::SymInt dropout_bytes(const c10::SymInt& entries) { return (entries +
 at::Tensor dropout_bits(npu::RandomDraw numbers, double keep, int64_t entries);
 
 // 1 / keep for the entries that stay and 0 for the others, in float32 on the CPU. The entries are a strided
-// view, of three dimensions, of all that the draw decides. If `bits` is defined, that mask on the CPU decides.
+// view, of three dimensions, of all that the draw decides. If `bits` is defined, that mask on the CPU
+// decides.
 at::Tensor dropout_factors(npu::RandomDraw numbers, const at::Tensor& bits, double keep, int64_t first,
                            c10::IntArrayRef sizes, c10::IntArrayRef strides);
 

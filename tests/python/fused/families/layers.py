@@ -4,7 +4,18 @@ from fused.calls import GROUP, bf16, f16, f32, i32, i64, numbers, ones, ops, pai
 
 OPTIONS = {
     "npu::dropout_with_byte_mask": {"p": 0.5, "train": False},
+    "npu::batch_norm_reduce": {"eps": 1e-5},
+    "npu::batch_norm_gather_stats_update": {"momentum": 0.1, "eps": 50.0},
+    "npu::npu_renorm_backward": {"p": 2.0, "dim": 0, "maxnorm": 1.0},
 }
+SIZES = {
+    **{f"npu::npu_group_norm_swish{end}": {"channels": 6, "num_groups": 3} for end in ("", "_grad")},
+    **{
+        f"npu::npu_batch_gather_matmul{end}": dict.fromkeys(["columns", "width", "added", "rank"], 16)
+        for end in ("", "_")
+    },
+}
+OPTIONS["npu::npu_group_norm_swish_grad"] = {"grad_input_mask": [True] * 3}
 SPLITS = {
     **dict.fromkeys(["fast_gelu", "npu_fast_gelu", "npu_fast_gelu_backward"], (2,)),
     **dict.fromkeys(
@@ -12,6 +23,12 @@ SPLITS = {
     ),
     **dict.fromkeys(["npu_swiglu", "npu_swiglu_backward", "npu_geglu", "npu_geglu_grad"], (4,)),
     **dict.fromkeys(["npu_cross_entropy_loss", "npu_cross_entropy_loss_backward"], (1, 0, 1)),
+    **dict.fromkeys(["npu_gelu", "npu_mish", "npu_mish_backward", "npu_silu", "npu_silu_backward"], (2,)),
+    **dict.fromkeys(["npu_gelu_mul", "npu_deep_norm", "npu_deep_norm_backward"], (2,)),
+    **dict.fromkeys(["npu_add_layer_norm_backward", "npu_add_rms_norm_v2_functional"], (2,)),
+    **{f"npu_softmax_cross_entropy_with_logits{end}": (1,) for end in ("", "_backward")},
+    "npu_group_norm_swish": (1,),
+    "batch_norm_reduce": (3,),
     "npu_rotary_mul": (2, 2),
     "npu_rotary_mul_backward": (2,),
 }
@@ -34,6 +51,21 @@ def written_by_hand():
         {"x": r(2, 3, 4, 8).half(), "cos": r(2, 1, 4, 8).half(), "sin": r(2, 1, 4, 8).half()},
     )
     yield "npu_mhc_pre", {"x": r(3, 2, 4).half(), "phi": r(8, 8), "alpha": r(3), "bias": r(8), "out_flag": 1}
+    yield "npu_gelu_backward", {"grad_output": r(2, 1), "input": r(2, 4)}
+    affine = {"weight": r(4), "bias": r(4)}
+    yield "npu_group_norm_silu", {"input": r(2, 4, 3), "group": 2} | affine
+    yield "npu_layer_norm_eval", {"input": r(2, 4), "normalized_shape": [4]} | affine
+    yield "npu_linear", {"input": r(2, 3), "weight": r(4, 3), "bias": r(4)}
+    yield "npu_bmmV2", {"input": r(2, 3, 4), "mat2": r(4, 5), "output_sizes": []}
+    part = {"input": r(3, 8).half(), "weight": r(128, 8).half()}
+    target = {"target": torch.tensor([5, 200, 130]), "vocab_start_index": 128, "vocab_end_index": 256}
+    yield "npu_fused_linear_online_max_sum", part | target | {"return_logits": True}
+    part |= {
+        "grad": r(3),
+        "target_mask": torch.tensor([249]).byte(),
+        "masked_target": torch.tensor([0, 72, 2]),
+    }
+    yield "npu_fused_linear_cross_entropy_loss_with_max_sum_backward", part | {"softmax": r(3, 128)}
 
 
 def turn_by_table(width):
@@ -86,7 +118,37 @@ def entropy_backward(grad=f16, **options):
     return ops.npu_cross_entropy_loss_backward(ones(1, dtype=grad), ones(2, 2), numbers([0, 1]), **options)
 
 
+def statistics(width=16):
+    return ops.npu_fused_linear_online_max_sum(ones(1, width), ones(1, width), numbers([0]), 0, 1)
+
+
+def vocabulary_gradients(words):
+    given = ones(1, dtype=f32), ones(1, 8), ones(words, 8), numbers([0], torch.uint8), numbers([0])
+    return ops.npu_fused_linear_cross_entropy_loss_with_max_sum_backward(
+        *given, softmax=ones(1, words, dtype=f32)
+    )
+
+
+def adapt(rank=16):
+    return ops.npu_batch_gather_matmul(ones(1, 16), ones(1, rank), ones(1, 1, 16, rank), numbers([0], i32))
+
+
+def swish_backward(channels):
+    x = ones(1, channels).requires_grad_()
+    return ops.npu_group_norm_swish(x, 1, *ones(2, channels))[0].backward(x.detach())
+
+
 CASES = {
+    "npu_gelu_mul sizes": with_value(lambda width: ops.npu_gelu_mul(ones(1, width)), 1026, 1024),
+    "npu_fused_linear_online_max_sum width": with_value(statistics, 65535, 65534),
+    "npu_fused_linear_cross_entropy_loss_with_max_sum_backward sizes": with_value(
+        vocabulary_gradients, 127, 128
+    ),
+    "npu_batch_gather_matmul sizes": with_value(adapt, 8, 16),
+    "npu_group_norm_swish.backward channels": with_value(swish_backward, 4001, 4000),
+    "npu_add_layer_norm gamma": with_value(
+        lambda dtype: ops.npu_add_layer_norm(*ones(2, 1, 16), *ones(2, 16, dtype=dtype)), bf16, f32
+    ),
     "npu_mrope widths": with_value(turn_by_table, 48, 32),
     "npu_apply_rotary_pos_emb shapes": vary(turn_both, "width", 96, 128),
     "npu_apply_rotary_pos_emb mode": vary(turn_both, "mode", "interleave", "half"),
@@ -147,3 +209,4 @@ CASES = {
     ),
 }
 MISSING = [(entropy, {"310P"}), (lambda: ops.dropout_with_byte_mask(ones(8), 0.5, True), {"950"})]
+MISSING += [(statistics, {"310P", "950"}), (adapt, {"A3", "950"})]

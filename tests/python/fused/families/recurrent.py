@@ -24,6 +24,7 @@ def written_by_hand():
     )
     cached = given | {"state": r(4, 4, 6, 4), "ssm_state_indices": integers(3, 0, 1)}
     yield "npu_recurrent_gated_delta_rule", cached | {"actual_seq_lengths": integers(2, 1)}
+    yield "npu_recurrent_gated_delta_rule_functional", cached | {"actual_seq_lengths": integers(2, 1)}
     yield "anypu::recurrent_gated_delta_rule", cached | {"actual_seq_lengths": integers(0, 2, 1)}
     given = {"q": r(1, 3, 2, 4), "k": r(1, 3, 2, 4), "v": r(1, 3, 4, 6), "g": -r(1, 3, 4), "beta": r(1, 3, 4)}
     given |= {"initial_state": r(2, 4, 6, 4), "cu_seqlens": [0, 2, 3], "scale": 0.5}
@@ -41,6 +42,18 @@ def written_by_hand():
         "anypu::causal_conv1d",
         given | {"num_accepted_tokens": None, "continues": True, "silu": True, "skipped": [0]},
     )
+    given = {"x": r(3, 16), "weight": r(3, 16), "conv_states": r(3, 2, 16)}
+    yield (
+        "npu_fused_causal_conv1d",
+        given | {"query_start_loc": integers(0, 2, 3), "cache_indices": integers(2, 1)},
+    )
+    f, unused = torch.randn, torch.empty(0)
+    flags = {"has_biases": True, "num_layers": 1, "dropout": 0.0, "train": True}
+    flags |= {"bidirectional": False, "batch_first": False, "input": f(1, 2, 3)}
+    given = {"weight": f(5, 8), "bias": f(8), "seq_mask": unused, "h": f(1, 2, 2), "c": f(1, 2, 2)}
+    yield "npu_lstm", flags | given | {"flag_seq": False, "direction": False}
+    given = {"weight_input": f(3, 6), "weight_hidden": f(2, 6), "bias_input": f(6), "bias_hidden": f(6)}
+    yield "npu_gru", flags | given | {"hx": f(1, 2, 2), "seq_length": unused}
 
 
 def arguments(width):
