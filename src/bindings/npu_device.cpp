@@ -7,7 +7,9 @@
 #include "bindings/submodule.h"
 #include "enable/enable.h"
 #include "npu/device/autograd_threads.h"
+#include "npu/device/event_clock.h"
 #include "npu/device/hf32.h"
+#include "npu/device/special_streams.h"
 #include "npu/device/start_checks.h"
 #include "npu/executors/cuda/gpus.h"
 #include "npu/handles.h"
@@ -65,10 +67,26 @@ void bind_npu_devices(py::module_& module) {
     return reinterpret_cast<THPEvent*>(start.ptr())
         ->event.elapsedTime(reinterpret_cast<THPEvent*>(end.ptr())->event);
   });
+  module.def("recorded_time", [](const py::handle& event) {
+    TORCH_CHECK_TYPE(THPEvent_Check(event.ptr()), "recorded_time takes an event");
+    return npu::recorded_time(reinterpret_cast<THPEvent*>(event.ptr())->event);
+  });
   module.def("stream_count", [](int index) { return npu::runtime_device(index).stream_count(); });
   module.def("stream_priority", [](c10::Stream stream) { return npu::runtime_stream(stream).priority(); });
   module.def("stream_handle",
              [](c10::Stream stream) { return reinterpret_cast<uintptr_t>(&npu::runtime_stream(stream)); });
+}
+
+void bind_npu_special_streams(py::module_& module) {
+  module.def("create_external_stream", [] {
+    return reinterpret_cast<uintptr_t>(&npu::create_external_stream(runtime::current_device()));
+  });
+  module.def("destroy_external_stream", &npu::destroy_external_stream);
+  module.def("stream_id_of_handle",
+             [](int index, uintptr_t handle) { return npu::stream_of_handle(index, handle).id(); });
+  module.def("refuse_for_external_stream", &npu::refuse_for_external_stream);
+  module.def("next_sync_launch_stream_id",
+             [](int index) { return npu::next_sync_launch_stream(index).id(); });
 }
 
 void bind_npu_test_aids(py::module_& module) {
@@ -95,6 +113,7 @@ void bind_npu_test_aids(py::module_& module) {
 const Submodule kNpuDevice("npu", [](py::module_& module) {
   bind_npu_lifetime(module);
   bind_npu_devices(module);
+  bind_npu_special_streams(module);
   bind_npu_test_aids(module);
 });
 

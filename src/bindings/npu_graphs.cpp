@@ -17,6 +17,8 @@ const Submodule kNpuGraphs("npu", [](py::module_& module) {
       .def("begin", [](npu::Graph& graph, runtime::PoolId pool,
                        int mode) { graph.begin(pool, static_cast<npu::CaptureMode>(mode)); })
       .def("end", &npu::Graph::end)
+      .def("begin_if", &npu::Graph::begin_if)
+      .def("end_if", &npu::Graph::end_if)
       .def("replay", &npu::Graph::replay)
       .def("reset", &npu::Graph::reset)
       .def("pool", &npu::Graph::pool)

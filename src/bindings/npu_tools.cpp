@@ -11,6 +11,7 @@
 #include "npu/findings/findings.h"
 #include "npu/kernels/executor.h"
 #include "npu/profiler/profiler.h"
+#include "npu/profiler/thread_profiling.h"
 #include "npu/rules/compile_mode.h"
 #include "runtime/runtime.h"
 
@@ -80,6 +81,9 @@ const Submodule kNpuTools("npu", [](py::module_& module) {
   module.def("uses_compatible_impl", [] { return npu::uses_compatible_impl().load(); });
 
   module.attr("has_profiler_timeline") = npu::can_profile();
+  py::class_<npu::ThreadProfiling>(module, "ThreadProfiling")
+      .def(py::init())
+      .def("install", &npu::ThreadProfiling::install);
   module.def("sync_debug_mode", [] { return npu::sync_debug_mode().load(); });
   module.def("set_sync_debug_mode", [](int mode) { npu::sync_debug_mode() = mode; });
 });

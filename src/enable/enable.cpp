@@ -30,6 +30,7 @@
 #include "torch_compat/attention.h"
 #include "torch_compat/autograd_fallback.h"
 #include "torch_compat/device_allocator.h"
+#include "vendor_ops/framework/dtypes.h"
 #include "vendor_ops/framework/registry.h"
 
 namespace anypu::npu {
@@ -95,6 +96,12 @@ void finish_work_at_exit() {
       nullptr);
 }
 
+int bits_of_dtype(int64_t code) {
+  const vendor_ops::Dtype* dtype = vendor_ops::find_dtype(code);
+  TORCH_CHECK(dtype != nullptr && dtype->bits > 0, "There is no dtype with the code ", code);
+  return dtype->bits;
+}
+
 // All that switching on does, in order. Whatever can refuse has done so before the first step.
 constexpr auto kSteps = std::to_array<void (*)()>({
     [] { executor().install(); },
@@ -116,6 +123,7 @@ constexpr auto kSteps = std::to_array<void (*)()>({
     torch_compat::add_autograd_fallback,
     torch_compat::add_attention_meta_kernel,
     register_storage_ops,
+    [] { register_format_ops(bits_of_dtype); },
     register_copies,
     register_accelerator_ops,
     register_rnn_cells,

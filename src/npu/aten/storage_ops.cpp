@@ -16,6 +16,7 @@
 
 #include "npu/aten/registration.h"
 #include "npu/device/allocator.h"
+#include "npu/device/special_streams.h"
 #include "npu/handles.h"
 #include "npu/kernels/alias.h"
 #include "npu/kernels/library.h"
@@ -138,6 +139,7 @@ at::Tensor lazy_clone(const at::Tensor& self) {
 }
 
 void record_stream(at::Tensor& self, at::Stream stream) {
+  if (stream.device_type() == kNpu) check_not_external(runtime_stream(stream), "aten::record_stream");
   device_allocator().recordStream(self.storage().data_ptr(), stream);
 }
 

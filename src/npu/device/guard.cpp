@@ -2,6 +2,7 @@
 
 #include "npu/device/allocator.h"
 #include "npu/device/registration.h"
+#include "npu/device/special_streams.h"
 #include "npu/findings/capture_rules.h"
 #include "npu/findings/findings.h"
 #include "npu/handles.h"
@@ -69,8 +70,13 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return runtime::Runtime::started() && runtime_stream(stream).capture() != nullptr;
   }
 #endif
-  bool queryStream(const c10::Stream& stream) const override { return runtime_stream(stream).query(); }
+  bool queryStream(const c10::Stream& stream) const override {
+    check_not_external(runtime_stream(stream), "Stream.query", "Cannot query external NPU stream status");
+    return runtime_stream(stream).query();
+  }
   void synchronizeStream(const c10::Stream& stream) const override {
+    check_not_external(runtime_stream(stream), "Stream.synchronize",
+                       "not supported in NPUStream::synchronize");
     note_host_sync("Stream.synchronize");
     runtime_stream(stream).synchronize();
     issue_kernel_warnings();
@@ -89,12 +95,14 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     TORCH_CHECK(index == -1 || index == stream.device_index(), "An event of npu:", static_cast<int>(index),
                 " cannot be recorded on a stream of ", stream.device());
     const runtime::Stream& target = runtime_stream(stream);
+    check_not_external(target, "Event.record");
     if (*event == nullptr) *event = new runtime::Event(torch_compat::is_timed(flag));
     as_event(*event).record(target);
   }
   void block(void* event, const c10::Stream& stream) const override {
     if (event == nullptr) return;
     const runtime::Stream& waiting = runtime_stream(stream);
+    check_not_external(waiting, "Event.wait");
     as_event(event).block(waiting);
     check_captured_wait(waiting, as_event(event));
   }

@@ -4,9 +4,13 @@
 #include <atomic>
 #include <fstream>
 
+#include <ATen/core/Tensor.h>
+
 #include "base/text.h"
+#include "npu/device/special_streams.h"
 #include "npu/errors.h"
 #include "npu/findings/findings.h"
+#include "npu/kernels/alias.h"
 #include "npu/rules/compile_mode.h"
 #include "torch_compat/torch_version.h"
 
@@ -69,6 +73,7 @@ void Graph::begin(runtime::PoolId pool, CaptureMode mode) {
               pta_error(ErrorCode::kNotSupported));
   TORCH_CHECK(variable("TASK_QUEUE_ENABLE") != "2", "Graphs cannot be captured with TASK_QUEUE_ENABLE=2.",
               pta_error(ErrorCode::kNotSupported));
+  check_not_external(stream, "NPUGraph.capture_begin");
   check_a_stream_is_left(stream.device());
   check_pinned_memory_suits_graphs(stream.device());
   doubt_online_compilation();
@@ -95,6 +100,8 @@ void Graph::end() {
   open_.reset();
   recording_->finish();
 
+  TORCH_CHECK(!recording_->close_condition(), "The capture ended inside a conditional node.",
+              pta_error(ErrorCode::kValue));
   if (!is_right_thread) {
     note_runtime_refusal("NPUGraph.capture_end", "A card ends a capture only on the thread that began it.",
                          "feature/aclgraph/capture_model_utils.cc",
@@ -110,6 +117,33 @@ void Graph::end() {
       is_collective ? "Call wait() on each asynchronous call inside the capture."
                     : "Call current_stream().wait_stream(side) before the capture ends.",
       107025);
+}
+
+void Graph::begin_if(const at::Tensor& predicate) {
+  const runtime::Stream& stream = runtime::current_stream(runtime::current_device());
+  TORCH_CHECK(recording_ && Recording::of(stream) == recording_.get(),
+              "capture_begin() must be called before begin_capture_to_if_node(), on the current stream.",
+              pta_error(ErrorCode::kParam));
+  TORCH_CHECK(predicate.device() == npu_device(origin_->device()), "Conditions must be on ",
+              npu_device(origin_->device()), ", and not on ", predicate.device(),
+              pta_error(ErrorCode::kParam));
+  TORCH_CHECK(predicate.numel() == 1, "Conditions must be scalar tensors", pta_error(ErrorCode::kParam));
+  TORCH_CHECK(predicate.scalar_type() == at::kBool, "Conditions must be bool tensors",
+              pta_error(ErrorCode::kType));
+  check_within_storage(predicate, "begin_capture_to_if_node");
+  const auto flag = std::make_shared<bool>(false);
+  FunctionWork decide([flag, value = alias_of(predicate)] {
+    const KernelScope scope;
+    *flag = value.item<bool>();
+  });
+  launch(stream, {.name = "graph condition", .accesses = {reads(predicate)}, .work = std::move(decide)});
+  recording_->open_condition(flag);
+}
+
+void Graph::end_if() {
+  TORCH_CHECK(recording_ && recording_->active() && recording_->close_condition(),
+              "end_capture_to_conditional_node needs a begin_capture_to_if_node.",
+              pta_error(ErrorCode::kParam));
 }
 
 Recording& Graph::captured(const char* use) const {

@@ -17,6 +17,9 @@ class Graph {
   // Captures the current stream. Memory comes from the pool, or with {0, 0} from a new one.
   void begin(runtime::PoolId pool, CaptureMode mode = CaptureMode::kGlobal);
   void end();
+  // During the capture. A replay runs what is launched between the two only if the predicate is true by then.
+  void begin_if(const at::Tensor& predicate);
+  void end_if();
   // On the current stream.
   void replay();
   void reset();

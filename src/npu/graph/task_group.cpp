@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "npu/device/special_streams.h"
 #include "npu/errors.h"
 
 namespace anypu::npu {
@@ -52,6 +53,7 @@ std::shared_ptr<TaskGroup> end_task_group(const runtime::Stream& stream) {
 
 void begin_task_update(const runtime::Stream& stream, std::shared_ptr<TaskGroup> group) {
   const char* const call = "graph_task_update_begin";
+  check_not_external(stream, call);
   TORCH_CHECK(group && !group->recording.expired(), call, ": the task group's graph has been reset or freed",
               pta_error(ErrorCode::kPointer));
   const std::lock_guard lock(task_updates_mutex);

@@ -36,6 +36,7 @@ class Recording::Replay final : public Work {
     const KernelScope scope;
     const auto leave = c10::make_scope_exit([] { work_in_shared_scope = nullptr; });
     for (const Node& node : *nodes) {
+      if (node.condition && !node.condition->holds()) continue;
       const std::shared_ptr<Work> replaceable = node.slot ? current(*node.slot) : nullptr;
       Work& work = node.slot ? *replaceable : *node.work;
       work_in_shared_scope = &work;
@@ -76,11 +77,17 @@ Recording::Recording(runtime::PoolId pool) : Capture(pool, capture_order_if_sani
 void Recording::add(const runtime::Stream& stream, const Launch& launch, std::unique_ptr<Work> work) {
   work->touches();
   const std::lock_guard lock(recording_mutex_);
+  TORCH_CHECK(!open_condition_ || !launch.draw,
+              "RNG within data-dependent conditional nodes is not supported",
+              pta_error(ErrorCode::kNotSupported));
+  // Its group would count on it in every replay.
+  TORCH_CHECK(!open_condition_ || !launch.replay, launch.name,
+              " in a conditional node is not supported by anypu", pta_error(ErrorCode::kNotSupported));
   may_block_ |= work->may_block;
   waits_for_caller_ |= launch.waits_for_caller;
   if (const auto group = open_groups_.find(&stream); group != open_groups_.end())
     group->second.push_back(nodes_->size());
-  nodes_->push_back({std::move(work), GlobalFlags::current()});
+  nodes_->push_back({std::move(work), GlobalFlags::current(), nullptr, open_condition_});
   accesses_.emplace_back(launch.accesses.begin(), launch.accesses.end());
   add_once(distinct_flags_, nodes_->back().flags);
   if (launch.replay) add_once(hooks_, launch.replay);
@@ -230,6 +237,18 @@ std::optional<std::vector<size_t>> Recording::close_group(const runtime::Stream&
     node.slot->current = node.slot->latest = std::move(node.work);
   }
   return std::move(group.mapped());
+}
+
+void Recording::open_condition(std::shared_ptr<const bool> flag) {
+  const std::lock_guard lock(recording_mutex_);
+  open_condition_ = std::make_shared<Condition>(Condition{std::move(flag), open_condition_});
+}
+
+bool Recording::close_condition() {
+  const std::lock_guard lock(recording_mutex_);
+  if (!open_condition_) return false;
+  open_condition_ = std::shared_ptr(open_condition_->outer);
+  return true;
 }
 
 void Recording::replace(const std::vector<size_t>& places, Recording& other, const runtime::Stream& stream) {

@@ -43,8 +43,19 @@ class Recording final : public runtime::Capture {
   // Once the stream gets there, replays run the other's launches in these places.
   void replace(const std::vector<size_t>& places, Recording& other, const runtime::Stream& stream);
 
+  // A replay skips the launches between the two unless the flag is set when it gets there. They nest. The
+  // second is false if none is open.
+  void open_condition(std::shared_ptr<const bool> flag);
+  bool close_condition();
+
  private:
   class Replay;
+  struct Condition {
+    std::shared_ptr<const bool> flag;
+    std::shared_ptr<const Condition> outer;
+
+    bool holds() const { return *flag && (!outer || outer->holds()); }
+  };
   // A launch that can be replaced while replays are queued.
   struct Slot {
     std::mutex mutex;
@@ -57,6 +68,8 @@ class Recording final : public runtime::Capture {
     std::shared_ptr<Work> work;
     GlobalFlags flags;
     std::shared_ptr<Slot> slot;
+    // Null if it always runs.
+    std::shared_ptr<const Condition> condition;
 
     Work& latest() const { return slot ? *slot->latest : *work; }
   };
@@ -84,6 +97,7 @@ class Recording final : public runtime::Capture {
   std::vector<std::shared_ptr<ReplayHook>> hooks_;
   std::vector<GlobalFlags> distinct_flags_;
   std::map<const runtime::Stream*, std::vector<size_t>> open_groups_;
+  std::shared_ptr<const Condition> open_condition_;
   bool may_block_ = false;
   bool waits_for_caller_ = false;
   int64_t segments_returned_ = -1;

@@ -1,20 +1,15 @@
-"""docs/torch-npu.md is true, and the vendor's small conveniences behave."""
+"""docs/names.md is true, and the vendor's small conveniences behave."""
 
+import importlib.util
 import pkgutil
 import re
+import sys
 
 import pytest
 import torch
 
 import torch_npu
-from fused import table
-from support import ROOT, run_on
-
-PAGE = (ROOT / "docs" / "torch-npu.md").read_text()
-ROWS = re.findall(r"^\| (works|hint|unsupported|absent) \| `(\S+)` \| (.*?) \|", PAGE, re.MULTILINE)
-LISTED = {
-    f"{owner}.{name}": status for status, owner, names in ROWS for name in re.findall(r"`(\w+)`", names)
-}
+from support import ANYPU, ROOT, run, run_on
 
 
 def exists(name):
@@ -33,35 +28,40 @@ def test_every_name_that_frameworks_use_exists():
     ]
 
 
-def test_the_page_lists_every_public_name():
-    modules = [
-        "torch_npu",
-        "torch.npu",
-        "torch.npu.amp",
-        "torch_npu.optim",
-        "torch_npu.profiler",
-        "torch_npu.utils",
-    ]
-    public = {f"{module}.{name}" for module in modules for name in pkgutil.resolve_name(module).__all__}
-    # The operators have a page of their own.
-    operators = {f"torch_npu.{name[5:].partition('.')[0]}" for name in table.ROWS}
-    assert sorted(public - LISTED.keys() - operators) == []
+def test_the_page_of_names_is_true():
+    """In another process, since importing torch_npu.testing changes PyTorch's device tests."""
+    run(ANYPU, "run", sys.executable, ROOT / "scripts" / "write_names_page.py", "--check")
 
 
-def test_each_name_is_what_the_page_says():
-    for name, status in LISTED.items():
-        assert exists(name) == (status != "absent"), name
-        if status == "unsupported":
-            with pytest.raises(RuntimeError, match=r"(?s)not supported by anypu: .*ERR00007"):
-                pkgutil.resolve_name(name)()
+def test_other_paths_lead_to_the_same_objects():
+    from torch.npu.npu_config import set_option
+    from torch_npu.npu.mstx import annotate, mstx
+    from torch_npu.op_plugin.meta import _meta_registrations  # noqa: F401
+    from torch_npu.optim.npu_fused_sgd import NpuFusedSGD
+
+    from torch_npu.utils import custom_ops  # noqa: F401
+
+    assert NpuFusedSGD is torch_npu.optim.NpuFusedSGD and set_option is torch.npu.set_option
+    assert mstx is torch.npu.mstx and annotate is mstx.annotate
+    assert torch_npu.npu.utils.current_stream is torch.npu.current_stream
+    assert torch_npu.asd.checksum._matmul_checksum is torch_npu.matmul_checksum
+    assert importlib.util.find_spec("torch_npu.profiler.experimental_config") is not None
+    assert torch.qint8 in torch_npu.unsupported_dtype and torch.int8 not in torch_npu.unsupported_dtype
 
 
-def test_each_name_that_works_has_a_test():
-    """Existing is not working. The operators and the optimizers are tested from lists of their own."""
-    words = {word for path in (ROOT / "tests").rglob("*.py") for word in re.findall(r"\w+", path.read_text())}
-    words |= set(torch_npu.optim.__all__) | set(torch_npu._operators.names())
-    claimed = [name for name, status in LISTED.items() if status in ("works", "hint")]
-    assert [name for name in claimed if name.rpartition(".")[2] not in words] == []
+def test_dir_lists_the_operators():
+    listed = dir(torch_npu)
+    assert {"npu_rms_norm", "_npu_paged_attention", "contrib", "hifloat8", "npu"} <= set(listed)
+    assert [name for name in listed if not hasattr(torch_npu, name)] == []
+    public = torch_npu.utils.exposed_api.public_npu_functions
+    assert "npu_rms_norm" in public and "npu_rms_norm_backward" not in public and set(public) <= set(listed)
+
+
+def test_switching_on_leaves_the_larger_packages_unloaded():
+    code = "import sys, torch; print(*sys.modules)"
+    assert not re.search(
+        r"torch_npu\.(contrib|testing|jit|npu\.npugraph_ex)|flop_counter", run_on(code).stdout
+    )
 
 
 def test_old_spellings_point_to_the_new_ones():

@@ -60,11 +60,22 @@ OWN_RULES = {
     "AdamP": (adamp, {}),
 }
 AS_PYTORCH = ["SGD", "Adam", "AdamW", "Adadelta", "RMSprop"]
+CLASSES = {
+    "RMSpropTF": optim.NpuFusedRMSpropTF,
+    "Lamb": optim.NpuFusedLamb,
+    "BertAdam": optim.NpuFusedBertAdam,
+    "AdamP": optim.NpuFusedAdamP,
+    "SGD": optim.NpuFusedSGD,
+    "Adam": optim.NpuFusedAdam,
+    "AdamW": optim.NpuFusedAdamW,
+    "Adadelta": optim.NpuFusedAdadelta,
+    "RMSprop": optim.NpuFusedRMSprop,
+}
 
 
 def make(name, weights):
     options = OWN_RULES.get(name, (None, {}))[1]
-    return getattr(optim, f"NpuFused{name}")(weights, lr=0.1, weight_decay=0.01, **options)
+    return CLASSES[name](weights, lr=0.1, weight_decay=0.01, **options)
 
 
 def take_step(optimizer, weight, step):
@@ -111,6 +122,7 @@ def test_state_resumes(name):
 def test_buffers_combine_clip_and_keep_latecomers_out():
     weights = [torch.ones(size, device="npu", requires_grad=True) for size in (9, 16, 1)]
     optimizer = optim.NpuFusedSGD(weights, lr=1)
+    assert isinstance(optimizer, optim.NpuFusedOptimizerBase)
     (weights[0].sum() + weights[1].sum()).backward()
     assert optimizer.clip_grad_norm_fused_(1).item() == 5
     weights[2].sum().backward()
@@ -128,3 +140,10 @@ def test_bfloat16_is_refused():
     weight.sum().backward()
     with pytest.raises(TypeError, match="bfloat16"):
         optim.NpuFusedAdamW([weight]).step()
+
+
+def test_groups_may_bring_the_only_learning_rate():
+    weight = torch.ones(1, device="npu", requires_grad=True)
+    assert optim.NpuFusedBertAdam([{"params": [weight], "lr": 2}]).param_groups[0]["lr"] == 2
+    with pytest.raises(ValueError, match="needs its own"):
+        optim.NpuFusedBertAdam([weight])

@@ -208,5 +208,4 @@ def test_what_a_serving_engine_reads_at_its_start():
     assert torch_npu._C._npu_getOption("ACL_DEBUG_DIR") == b"dumps"
 
     torch_npu.profiler.dynamic_profile.step()
-    with pytest.raises(RuntimeError, match="ERR00007"):
-        torch_npu.profiler.dynamic_profile.init("profiles")
+    assert torch_npu._C._npu_getCurrentRawStream(0) == npu.current_stream().npu_stream

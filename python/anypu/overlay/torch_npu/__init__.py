@@ -8,17 +8,21 @@ def _autoload() -> None:
     """
 
 
+import importlib as _importlib  # noqa: E402
+from typing import Any as _Any  # noqa: E402
+
+import torch as _torch  # noqa: E402
+
 from anypu._native import C as _native  # noqa: E402
 
 _native.npu.enable({})
 
 from anypu._integration import startup as _startup  # noqa: E402
 
-from . import _C, _operators, atb, contrib, distributed, npu, op_plugin, optim, profiler, utils, version  # noqa: E402
+from . import _C, _operators, _paths, atb, distributed, npu, op_plugin, optim, profiler, utils, version  # noqa: E402
 from ._dtypes import *  # noqa: E402, F403
 from ._numerics import HiFloat8Tensor, matmul_checksum  # noqa: E402
 from ._numerics import monitor_if_asked as _monitor_if_asked  # noqa: E402
-from ._operators import find as __getattr__  # noqa: E402, F401
 from ._operators import npu_fusion_attention  # noqa: E402, F401
 from .npu._format import (  # noqa: E402
     Format,
@@ -37,7 +41,7 @@ __all__ = [
     "Format",
     "HiFloat8Tensor",
     "atb",
-    "contrib",
+    "contrib",  # noqa: F405
     "distributed",
     "empty_with_format",
     "erase_stream",
@@ -54,8 +58,24 @@ __all__ = [
     "utils",
     "version",
 ]
-__all__ += _operators.names()
+__all__ += [name for name in _operators.names() if name not in __all__]
 
+# The vendor has PyTorch refuse to move storages of these.
+unsupported_dtype = [_torch.quint8, _torch.quint4x2, _torch.quint2x4, _torch.qint32, _torch.qint8]
+ParallelStore = distributed.ParallelStore
+_LAZY_MODULES = ("_afd", "asd", "contrib")
+
+
+def __getattr__(name: str) -> _Any:
+    return _importlib.import_module(f"{__name__}.{name}") if name in _LAZY_MODULES else _operators.find(name)
+
+
+def __dir__() -> list[str]:
+    in_atb = (name for name in _operators.names("atb") if not _operators.is_in_atb_module(name))
+    return sorted({*globals(), *_LAZY_MODULES, *_operators.names(), *in_atb})
+
+
+_paths.add_modules()
 _startup.register(npu)
 distributed._register()
 _monitor_if_asked()

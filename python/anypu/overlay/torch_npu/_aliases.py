@@ -1,13 +1,12 @@
 """The names that the vendor adds to PyTorch's own modules."""
 
+import importlib
 import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from . import _operators
-from .contrib.function import dropout_with_byte_mask
-from .contrib.module import DropoutWithByteMask
 from .utils._error_code import ErrCode, pta_error
 
 
@@ -18,10 +17,10 @@ def _moved(name: str) -> Callable[..., None]:
     return refuse
 
 
-def _deprecated(target: Callable[..., Any]) -> Callable[..., Any]:
+def _deprecated(module: str, name: str) -> Callable[..., Any]:
     def alias(*args: Any, **kwargs: Any) -> Any:
-        warnings.warn(f"This alias is deprecated; use {target.__module__}.{target.__name__}.", stacklevel=2)
-        return target(*args, **kwargs)
+        warnings.warn(f"This alias is deprecated; use {module}.{name}.", stacklevel=2)
+        return getattr(importlib.import_module(module), name)(*args, **kwargs)
 
     return alias
 
@@ -32,6 +31,8 @@ def npugraph_mark_step_begin() -> None:
 
 def add_to(torch: ModuleType) -> None:
     vars(torch).update({name: _moved(name) for name in _operators.names() if name.startswith("npu_")})
-    torch.nn.DropoutWithByteMask = _deprecated(DropoutWithByteMask)
-    torch.nn.functional.dropout_with_byte_mask = _deprecated(dropout_with_byte_mask)
+    torch.nn.DropoutWithByteMask = _deprecated("torch_npu.contrib.module", "DropoutWithByteMask")
+    torch.nn.functional.dropout_with_byte_mask = _deprecated(
+        "torch_npu.contrib.function", "dropout_with_byte_mask"
+    )
     torch.compiler.npugraph_mark_step_begin = npugraph_mark_step_begin

@@ -18,10 +18,11 @@ _PRIVATE_IN_ATB_MODULE = (
 )
 
 
-def names() -> list[str]:
+def names(namespace: str = "npu") -> list[str]:
     """The operators that are defined now."""
     qualified = (name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
-    return sorted({name.removeprefix("npu::") for name in qualified if name.startswith("npu::")})
+    prefix = f"{namespace}::"
+    return sorted({name.removeprefix(prefix) for name in qualified if name.startswith(prefix)})
 
 
 def is_in_atb_module(name: str) -> bool:

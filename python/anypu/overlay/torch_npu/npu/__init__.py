@@ -1,11 +1,24 @@
 """`torch.npu`: the device module."""
 
-import re
+import importlib
+from types import ModuleType
 from typing import Any
 
-import torch
-
-from . import _card, _device, _legacy_types, amp, graphs, memory, random, streams, utils
+from . import (
+    _card,
+    _device,
+    _graph_debugging,
+    _legacy_types,
+    _runtime,
+    aclnn,
+    amp,
+    backends,
+    graphs,
+    memory,
+    random,
+    streams,
+    utils,
+)
 from ._card import (
     clear_npu_overflow_flag,
     empty_virt_addr_cache,
@@ -37,7 +50,6 @@ from ._device import (
 )
 from ._flags import (
     CubeMathType,
-    aclnn,
     are_compatible_impl_enabled,
     config,
     conv,
@@ -52,6 +64,7 @@ from ._flags import (
     use_compatible_impl,
 )
 from ._mstx import mstx
+from ._npugraph_handlers import NpuGraphOpHandler, register_npu_graph_handler
 from ._properties import (
     can_device_access_peer,
     current_blas_handle,
@@ -68,16 +81,30 @@ from .amp.autocast_mode import (
     set_autocast_dtype,
     set_autocast_enabled,
 )
+from .backends import *  # noqa: F403
 from .graphs import *  # noqa: F403
 from .memory import *  # noqa: F403
 from .random import *  # noqa: F403
-from .streams import Event, Stream, StreamContext, current_stream, default_stream, set_stream, stream
+from .streams import (
+    Event,
+    ExternalStream,
+    Stream,
+    StreamContext,
+    SyncLaunchStream,
+    current_stream,
+    default_stream,
+    set_stream,
+    stream,
+)
 
 __all__ = [
     "CubeMathType",
     "Event",
+    "ExternalStream",
+    "NpuGraphOpHandler",
     "Stream",
     "StreamContext",
+    "SyncLaunchStream",
     "aclnn",
     "amp",
     "are_compatible_impl_enabled",
@@ -114,6 +141,8 @@ __all__ = [
     "is_jit_compile_false",
     "matmul",
     "mstx",
+    "npurt",
+    "register_npu_graph_handler",
     "reset_stream_limit",
     "set_autocast_dtype",
     "set_autocast_enabled",
@@ -134,6 +163,7 @@ __all__ = [
     "use_compatible_impl",
     "utils",
 ]
+__all__ += backends.__all__
 __all__ += memory.__all__
 __all__ += random.__all__
 __all__ += graphs.__all__
@@ -148,6 +178,13 @@ _exchange_device = _maybe_exchange_device = _device.exchange_device
 _sleep = streams.sleep
 _launch_host_func = streams.launch_host_function
 _subscribe_report = _unsubscribe_report = streams.change_report_thread
+_graph_debugging.define_operators()
+
+
+def npurt() -> ModuleType:
+    """A few functions of the card's runtime."""
+    init()
+    return _runtime
 
 
 def __getattr__(name: str) -> Any:
@@ -155,9 +192,6 @@ def __getattr__(name: str) -> Any:
         return is_initialized()
     if name == "default_generators":
         return random._all_generators()
-    if name == "sdp_kernel" or re.fullmatch(
-        r"enable_(flash|mem_efficient|math)_sdp|(flash|mem_efficient|math)_sdp_enabled", name
-    ):
-        # As on a card, these are PyTorch's own process-wide switches.
-        return getattr(torch.backends.cuda, name)
+    if name == "npugraph_ex":
+        return importlib.import_module("torch_npu.npu.npugraph_ex")
     raise AttributeError(f"anypu's torch.npu has no attribute {name!r}")

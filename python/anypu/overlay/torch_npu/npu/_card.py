@@ -19,10 +19,7 @@ _REASONS = {
     "it reads a card's hardware counters": "utilization",
     "arithmetic here follows IEEE rules, so look for Inf and NaN instead": "get_npu_overflow_flag",
     "it would have to call a card's driver": "change_current_allocator",
-    "a card picks its own libraries and plans": "preferred_linalg_library",
     "later releases dropped it; use use_mem_pool": "MemPoolContext",
-    "it bypasses a launch queue that only a card has": "SyncLaunchStream",
-    "mark your own calls with graph_task_group_begin": "register_npu_graph_handler NpuGraphOpHandler",
 }
 
 

@@ -126,6 +126,7 @@ class CubeMathType(enum.IntEnum):
     USE_FP16 = 2
     USE_HF32 = 3
     FORCE_GRP_ACC_FOR_FP32 = 4
+    USE_FP32_ADD = 4
 
 
 class _Flags:
@@ -178,5 +179,5 @@ class _Config:
 
 
 matmul = _MatmulFlags()
-conv = aclnn = _ConvFlags()
+conv = _ConvFlags()
 config = _Config()

@@ -1,26 +1,17 @@
 """Giving a captured call new arguments, such as the lengths that attention takes from the host."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from anypu._native import C
 
 from ..utils._error_code import ErrCode, pta_error
 from . import streams
-
-# The overloads that `auto_dispatch_capture` marks, and the positional argument that an update may replace.
-_UPDATABLE = {
-    "npu_fused_infer_attention_score.out": None,
-    "npu_fused_infer_attention_score_v2.out": None,
-    "_npu_paged_attention.default": "context_lens",
-    "npu_multi_head_latent_attention.out": "context_lens",
-}
-_CAPTURED_AS_OUT = {"npu_fused_infer_attention_score.default", "npu_fused_infer_attention_score_v2.default"}
+from ._npugraph_handlers import _NPU_GRAPH_OP_HANDLERS, NpuGraphOpHandler, kept_for_updates
 
 
 class ExternalEvent:
@@ -58,31 +49,26 @@ def graph_task_update_end(stream: torch.Stream) -> None:
     C.npu.end_task_update(stream)
 
 
-def _unowned(tensor: torch.Tensor) -> torch.Tensor:
-    return C.npu.weak_alias_of(tensor) if tensor.device.type == "npu" else tensor.clone()
-
-
-def _with_outputs(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """An update must write where the capture did, so the call becomes its `.out` form."""
-    name = operator.overloadpacket.__name__
-    workspace = getattr(torch.ops.npu, f"_{name}_get_max_workspace")(*args, **kwargs)
-    allocate = getattr(torch.ops.npu, f"_{name}_infer_output").default
-    known = {each.name: kwargs[each.name] for each in allocate._schema.arguments if each.name in kwargs}
-    outputs = list(allocate(args[0], args[2], **known))
-    return operator.overloadpacket.out, kwargs | {"workspace": workspace, "out": outputs}
-
-
 @dataclass
 class _MarkedCall:
-    operator: Any
-    arguments: dict[str, Any]
-    replaceable: set[str | None]
+    """Handlers know the first three by these names."""
+
+    op_cache_entry: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    handler: type[NpuGraphOpHandler]
     group: Any
     event: ExternalEvent
 
+    def changed(self, change: Mapping[str, Any]) -> "_MarkedCall":
+        kwargs = {key: change.get(key, value) for key, value in self.kwargs.items()}
+        call = replace(self, args=list(self.args), kwargs=kwargs)
+        self.handler.update_args(call, change)
+        return call
+
 
 class AutomaticGroups(TorchDispatchMode):
-    """Makes a task group of each attention call of a capture, behind a wait for its update."""
+    """Makes a task group of each call of a capture that has a handler, behind a wait for its update."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -91,19 +77,20 @@ class AutomaticGroups(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.__name__ in _CAPTURED_AS_OUT:
-            func, kwargs = _with_outputs(func, args, kwargs)
-        if func.__name__ not in _UPDATABLE:
+        handler = _NPU_GRAPH_OP_HANDLERS.get(func.__name__)
+        if handler is None or not getattr(handler, "should_handle", lambda *_: True)(func, args, kwargs):
             return func(*args, **kwargs)
+        func, args, kwargs = handler.prepare_capture(func, args, kwargs)
         stream, event = streams.current_stream(), ExternalEvent()
         event.wait(stream)
         graph_task_group_begin(stream)
         result = func(*args, **kwargs)
         group = graph_task_group_end(stream)
-        named = {each.name: value for each, value in zip(func._schema.arguments, args, strict=False)}
-        arguments = tree_map_only(torch.Tensor, _unowned, named | kwargs)
-        self._calls.append(_MarkedCall(func, arguments, {*kwargs, _UPDATABLE[func.__name__]}, group, event))
-        return result
+        tensors = [each.name for each in func._schema.arguments if "Tensor" in str(each.type)]
+        kept = {key: handler.record_wrap_kwarg(key, value, tensors) for key, value in kwargs.items()}
+        updater = _NPU_GRAPH_OP_HANDLERS.get(func.__name__, handler)
+        self._calls.append(_MarkedCall(func, kept_for_updates(list(args)), kept, updater, group, event))
+        return handler.postprocess_result(result, kwargs)
 
     def update(self, changes: Sequence[Mapping[str, Any]]) -> None:
         if len(changes) not in (1, len(self._calls)):
@@ -111,14 +98,14 @@ class AutomaticGroups(TorchDispatchMode):
             raise RuntimeError(f"{message}{len(changes)} elements" + pta_error(ErrCode.PARAM))
         each = [changes[0]] * len(self._calls) if len(changes) == 1 else changes
         with streams.stream(self._update_stream):
-            for call, change in zip(self._calls, each, strict=True):
-                arguments = call.arguments | {key: change[key] for key in change if key in call.replaceable}
+            for index, change in enumerate(each):
+                call = self._calls[index].changed(change)
                 graph_task_update_begin(self._update_stream, call.group)
                 try:
-                    call.operator(**arguments)
+                    call.op_cache_entry(*call.args, **call.kwargs)
                 except BaseException:
                     C.npu.drop_task_update(self._update_stream)
                     raise
                 graph_task_update_end(self._update_stream)
-                call.arguments = arguments
+                self._calls[index] = call
                 call.event.record(self._update_stream)

@@ -31,7 +31,13 @@ class _TensorType(type):
 class _StorageType(type):
     dtype: torch.dtype
 
-    def __call__(cls, *size_or_data: Any) -> torch.TypedStorage:
+    def __call__(
+        cls, *size_or_data: Any, wrap_storage: torch.UntypedStorage | None = None
+    ) -> torch.TypedStorage:
+        if wrap_storage is not None:
+            if size_or_data or wrap_storage.device.type != "npu":
+                raise RuntimeError("wrap_storage takes an npu storage, and no other argument")
+            return torch.TypedStorage(wrap_storage=wrap_storage, dtype=cls.dtype, _internal=True)
         return torch.empty(0, dtype=cls.dtype).new(*size_or_data).to("npu")._typed_storage()
 
     def __instancecheck__(cls, value: object) -> bool:

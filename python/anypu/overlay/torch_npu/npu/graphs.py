@@ -86,6 +86,13 @@ class NPUGraph:
             )
             warnings.warn(message, stacklevel=2)
 
+    def begin_capture_to_if_node(self, scalar_npu_pred_tensor: torch.Tensor) -> None:
+        """A replay runs what is captured from here to the node's end only if the tensor is true by then."""
+        self._graph.begin_if(scalar_npu_pred_tensor)
+
+    def end_capture_to_conditional_node(self) -> None:
+        self._graph.end_if()
+
     @staticmethod
     def get_currently_capturing_graph() -> "NPUGraph":
         """The graph whose capture began on the current stream."""

@@ -1,5 +1,6 @@
 """Streams and events. They are PyTorch's generic ones, with the vendor's names added."""
 
+import ctypes
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -45,12 +46,21 @@ class Stream(torch.Stream):
     """
 
     def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: int) -> "Stream":
+        handle, is_sync_launch = identity.pop("stream_ptr", None), identity.pop("is_sync_launch", False)
         if identity:
             stream = super().__new__(cls, **identity)
             _check_exists(**identity)
             return stream
         index = existing_index(None if device_index(device) < 0 else device)
-        return super().__new__(cls, torch.device("npu", index), priority=priority)
+        if not (handle or is_sync_launch):
+            return super().__new__(cls, torch.device("npu", index), priority=priority)
+        if handle and (priority or is_sync_launch):
+            message = "An external stream takes neither a priority nor is_sync_launch"
+            raise RuntimeError(message + pta_error(ErrCode.PARAM))
+        number = (
+            C.npu.stream_id_of_handle(index, handle) if handle else C.npu.next_sync_launch_stream_id(index)
+        )
+        return super().__new__(cls, stream_id=number, device_index=index, device_type=_NPU)
 
     @property
     def priority(self) -> int:
@@ -69,6 +79,10 @@ class Stream(torch.Stream):
     def npu_stream(self) -> int:
         return C.npu.stream_handle(self)
 
+    @property
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.npu_stream)
+
     def record_event(self, event: torch.Event | None = None) -> torch.Event:
         event = Event() if event is None else event
         event.record(self)
@@ -80,12 +94,41 @@ class Stream(torch.Stream):
         else:
             super().wait_event(event)
 
+    def wait_stream(self, stream: torch.Stream) -> None:
+        """PyTorch's takes no keyword."""
+        super().wait_stream(stream)
+
     def set_data_preprocess_stream(self, is_data_preprocess_stream: bool = False) -> None:
         """A hint to a card's scheduler. It is stored and has no effect."""
         self._is_data_preprocess_stream = is_data_preprocess_stream
 
     def __repr__(self) -> str:
         return f"<torch_npu.npu.Stream device={self.device} npu_stream={self.npu_stream:#x}>"
+
+
+class SyncLaunchStream(Stream):
+    """One of four streams whose launches bypass the host's queue on a card. Its work is still queued."""
+
+    def __new__(cls, device: DeviceLike = None, priority: int = 0, **kwargs: int) -> Any:
+        return super().__new__(cls, device, priority, is_sync_launch=True, **kwargs)
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace("Stream", "SyncLaunchStream")
+
+
+class ExternalStream(Stream):
+    """Wraps a stream's handle. As on a card, it can be neither queried nor waited for by itself."""
+
+    def __new__(cls, stream_ptr: int, device: DeviceLike = None, **kwargs: int) -> Any:
+        return super().__new__(cls, device, stream_ptr=stream_ptr, **kwargs)
+
+    def query(self) -> bool:
+        C.npu.refuse_for_external_stream("Stream.query", "Cannot query external NPU stream status")
+        return super().query()
+
+    def synchronize(self) -> None:
+        C.npu.refuse_for_external_stream("Stream.synchronize", "not supported in NPUStream::synchronize")
+        super().synchronize()
 
 
 class Event(torch.Event):
@@ -105,7 +148,9 @@ class Event(torch.Event):
         raise RuntimeError("Only an Event(interprocess=True) can be shared" + pta_error(ErrCode.PARAM))
 
     @classmethod
-    def from_ipc_handle(cls, device: DeviceLike, ipc_handle: bytes) -> "Event":
+    def from_ipc_handle(cls, device: DeviceLike, ipc_handle: bytes = b"", *, handle: bytes = b"") -> "Event":
+        """`handle` is the vendor's name for `ipc_handle`."""
+        ipc_handle = ipc_handle or handle
         if len(ipc_handle) != _IPC_HANDLE.size:
             raise ValueError("This is not the handle of an npu event" + pta_error(ErrCode.VALUE))
         event = _InterprocessEvent.of(C.npu.SharedEvent(_IPC_HANDLE.unpack(ipc_handle)))
@@ -118,6 +163,10 @@ class Event(torch.Event):
             if isinstance(event, torch.Event):
                 event.synchronize()
         return C.npu.elapsed_time(self, end_event)
+
+    def recorded_time(self) -> int:
+        """Waits for a timed event, and returns when it was reached, in microseconds."""
+        return C.npu.recorded_time(self)
 
     @property
     def npu_event(self) -> int:
@@ -193,8 +242,9 @@ def set_stream(stream: torch.Stream | None) -> None:
 class StreamContext:
     """Selects a stream, and its device, for a block. None does nothing."""
 
-    def __init__(self, stream: torch.Stream | None) -> None:
-        self.stream = stream
+    def __init__(self, stream: torch.Stream | None = None, *, stream_ctx: torch.Stream | None = None) -> None:
+        """`stream_ctx` is the vendor's name for `stream`."""
+        self.stream = stream_ctx if stream is None else stream
         self._outer: list[tuple[Stream, int]] = []
 
     def __enter__(self) -> None:

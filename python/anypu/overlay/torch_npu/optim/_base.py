@@ -15,6 +15,10 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
 
     _bound_grads: dict[torch.Tensor, torch.Tensor] | None = None
 
+    def __init__(self, params: Any, defaults: Any = None, *, default: Any = None) -> None:
+        """`default` is the vendor's name for `defaults`."""
+        super().__init__(params, default if defaults is None else defaults)
+
     def _update(self) -> None:
         """Takes one step. Every parameter that has a gradient is in the buffers."""
         raise NotImplementedError

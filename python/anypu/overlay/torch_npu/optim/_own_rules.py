@@ -23,7 +23,7 @@ _AFTER_WARMUP: dict[str, Callable[[float, float], float]] = {
 class _OwnRule(NpuFusedOptimizerBase):
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         for name in {"lr", "eps", "e", "weight_decay", "momentum", "alpha"} & defaults.keys():
-            if not defaults[name] >= 0:
+            if defaults[name] is not None and not defaults[name] >= 0:
                 raise ValueError(
                     f"{name} must not be negative, but is {defaults[name]}" + pta_error(ErrCode.VALUE)
                 )
@@ -129,7 +129,7 @@ class NpuFusedBertAdam(_OwnRule):
     def __init__(
         self,
         params: ParamsT,
-        lr: float,
+        lr: float | None = None,
         warmup: float = -1,
         t_total: int = -1,
         schedule: str = "warmup_linear",
@@ -148,6 +148,8 @@ class NpuFusedBertAdam(_OwnRule):
         super().__init__(
             params, lr=lr, b1=b1, b2=b2, e=e, weight_decay=weight_decay, max_grad_norm=max_grad_norm, **timing
         )
+        if any(group["lr"] is None for group in self.param_groups):
+            raise ValueError("Without lr, each group of parameters needs its own" + pta_error(ErrCode.VALUE))
 
     def _update(self) -> None:
         for group in self.param_groups:

@@ -10,13 +10,13 @@ from ._options import (
     ProfilerActivity,
     ProfilerLevel,
     _ExperimentalConfig,
-    schedule,
     supported_activities,
     supported_ai_core_metrics,
     supported_export_type,
     supported_profiler_level,
 )
-from .profiler import profile, tensorboard_trace_handler
+from .profiler import _KinetoProfile, profile, tensorboard_trace_handler  # noqa: F401
+from .scheduler import Schedule as schedule
 
 __all__ = [
     "AiCMetrics",

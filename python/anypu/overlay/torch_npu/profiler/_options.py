@@ -1,12 +1,9 @@
 import enum
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 ProfilerActivity = enum.Enum("ProfilerActivity", "CPU NPU")
-HostSystem = enum.Enum("HostSystem", "CPU MEM DISK NETWORK OSRT")
+HostSystem = enum.Enum("HostSystem", "CPU MEM DISK NETWORK OSRT NUMA")
 AiCMetrics = enum.Enum(
     "AiCMetrics",
     "AiCoreNone PipeUtilization ArithmeticUtilization Memory MemoryL0 MemoryUB MemoryAccess "
@@ -49,19 +46,6 @@ class _ExperimentalConfig:
     def __post_init__(self) -> None:
         if ExportType.Db in (self.export_type or ()):
             warnings.warn("anypu's profiler writes no database, and exports text instead.", stacklevel=3)
-
-
-def schedule(
-    wait: int, active: int, warmup: int = 0, repeat: int = 0, skip_first: int = 0
-) -> Callable[[int], torch.profiler.ProfilerAction]:
-    """As on a card, a bad number warns and gives way to the least valid one."""
-    counts = {"wait": wait, "active": active, "warmup": warmup, "repeat": repeat, "skip_first": skip_first}
-    for name, count in counts.items():
-        least = int(name == "active")
-        if not isinstance(count, int) or count < least:
-            warnings.warn(f"{name} must be a whole number from {least}, not {count!r}.", stacklevel=2)
-            counts[name] = least
-    return torch.profiler.schedule(**counts)
 
 
 def supported_activities() -> set[ProfilerActivity]:

@@ -22,7 +22,7 @@ def _write(path: Path, header: str, rows: Iterable[Sequence[object]]) -> None:
         csv.writer(file).writerows([header.split(","), *(map(cell, row) for row in rows)])
 
 
-def _operator_rows(events: Iterable[Any]) -> Iterator[Sequence[object]]:
+def operator_rows(events: Iterable[Any]) -> Iterator[Sequence[object]]:
     for event in events:
         if event.device_type.name == "CPU" and event.name != "[memory]":
             shapes = ";".join(",".join(map(str, shape)) for shape in event.input_shapes or ())
@@ -131,7 +131,24 @@ def _allocation_rows(changes: list[Event], trace: list[Event]) -> list[list[obje
     return rows
 
 
-def write_tables(folder: Path, events: Any, with_memory: bool) -> None:
+def _task_rows(kernels: list[Event]) -> Iterator[Sequence[object]]:
+    for number, kernel in enumerate(kernels):
+        start, duration = kernel["ts"], kernel["dur"]
+        yield (
+            kernel["pid"],
+            kernel["name"],
+            _NO_COUNTER,
+            kernel["tid"],
+            number,
+            duration,
+            start,
+            start + duration,
+        )
+
+
+def write_tables(
+    folder: Path, operators: Iterable[Sequence[object]], with_device: bool, with_memory: bool
+) -> None:
     """Needs the trace in the folder."""
     trace = json.loads((folder / "trace_view.json").read_text(errors="replace"), strict=False)["traceEvents"]
     kernels = sorted(
@@ -142,7 +159,19 @@ def write_tables(folder: Path, events: Any, with_memory: bool) -> None:
         "Name,Input Shapes,Call Stack,Host Self Duration(us),Host Total Duration(us),"
         "Device Self Duration(us),Device Total Duration(us),"
         "Device Self Duration With AICore(us),Device Total Duration With AICore(us)",
-        _operator_rows(events),
+        operators,
+    )
+    if with_device:
+        _write_device_tables(folder, kernels, trace)
+    if with_memory:
+        _write_memory_tables(folder, trace)
+
+
+def _write_device_tables(folder: Path, kernels: list[Event], trace: list[Event]) -> None:
+    _write(
+        folder / "task_time.csv",
+        "Device_id,kernel_name,kernel_type,stream_id,task_id,task_time(us),task_start(us),task_stop(us)",
+        _task_rows(kernels),
     )
     _write(
         folder / "kernel_details.csv",
@@ -160,11 +189,11 @@ def write_tables(folder: Path, events: Any, with_memory: bool) -> None:
         "Communication(Not Overlapped and Exclude Receive),Preparing",
         _step_rows(kernels, trace),
     )
-    if with_memory:
-        header = "Component,Timestamp(us),Total Allocated(MB),Total Reserved(MB),Device Type"
-        changes = [
-            event for event in trace if event.get("name") == "[memory]" and event["args"]["Device Type"]
-        ]
-        _write(folder / "memory_record.csv", header, _memory_rows(changes))
-        header = "Name,Size(KB),Allocation Time(us),Release Time(us),Duration(us),Device Type"
-        _write(folder / "operator_memory.csv", header, _allocation_rows(changes, trace))
+
+
+def _write_memory_tables(folder: Path, trace: list[Event]) -> None:
+    header = "Component,Timestamp(us),Total Allocated(MB),Total Reserved(MB),Device Type"
+    changes = [event for event in trace if event.get("name") == "[memory]" and event["args"]["Device Type"]]
+    _write(folder / "memory_record.csv", header, _memory_rows(changes))
+    header = "Name,Size(KB),Allocation Time(us),Release Time(us),Duration(us),Device Type"
+    _write(folder / "operator_memory.csv", header, _allocation_rows(changes, trace))

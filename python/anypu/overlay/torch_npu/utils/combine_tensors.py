@@ -14,13 +14,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 def npu_change_data_ptr(dst: torch.Tensor, src: torch.Tensor, index: int) -> int:
     """Makes the storage of `dst` use the memory of `src`, from that element on."""
-    if dst.dtype != src.dtype or dst.dtype not in _DTYPES:
-        message = (
-            f"Expected float32, float16 or bfloat16 for both tensors, but got {dst.dtype} and {src.dtype}"
-        )
-        raise RuntimeError(message + pta_error(ErrCode.TYPE))
-    C.npu.move_storage_into(dst, src, index * dst.element_size())
-    return 0
+    return torch.ops.npu.npu_change_data_ptr(dst, src, index)
 
 
 def _move_into(tensor: torch.Tensor, buffer: torch.Tensor, index: int) -> None:

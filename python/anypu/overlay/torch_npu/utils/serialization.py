@@ -14,6 +14,8 @@ from anypu._integration.failures import failing_the_process
 
 # One thread, so that saves finish in the order of their calls. Python waits for it at exit.
 _writer = ThreadPoolExecutor(1, "save_async")
+# The vendor's replaces PyTorch's, which needs no change here.
+load = torch.load
 
 
 def save_async(

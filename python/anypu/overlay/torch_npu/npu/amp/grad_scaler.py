@@ -7,6 +7,7 @@ from torch.amp.grad_scaler import OptState
 from anypu._native import C
 
 from ...utils._error_code import ErrCode, pta_error
+from .. import _card
 
 
 def _check_takes_scaler(optimizer: torch.optim.Optimizer) -> None:
@@ -34,6 +35,9 @@ class GradScaler(torch.amp.GradScaler):
     Once one optimizer has overflowed, every later step is skipped until `update()`.
     With `dynamic=False` the scale is fixed, overflow is not looked for, and every step is taken.
     """
+
+    get_npu_overflow_flag = staticmethod(_card.UNSUPPORTED["get_npu_overflow_flag"])
+    clear_npu_overflow_flag = staticmethod(_card.clear_npu_overflow_flag)
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 import torch
 
-from .function import _check_dropout, dropout_with_byte_mask
+from ..function.npu_functional import _check_dropout, dropout_with_byte_mask
 
 __all__ = ["DropoutWithByteMask"]
 

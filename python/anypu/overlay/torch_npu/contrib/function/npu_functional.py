@@ -1,6 +1,6 @@
 import torch
 
-from ..utils._error_code import ErrCode, ops_error
+from ...utils._error_code import ErrCode, ops_error
 
 __all__ = ["dropout_with_byte_mask"]
 

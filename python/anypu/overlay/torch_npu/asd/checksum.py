@@ -1,0 +1,3 @@
+from .._numerics import matmul_checksum
+
+_matmul_checksum = matmul_checksum

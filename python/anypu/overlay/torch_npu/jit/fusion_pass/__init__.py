@@ -1,0 +1,1 @@
+"""Rewrites of TorchScript graphs."""

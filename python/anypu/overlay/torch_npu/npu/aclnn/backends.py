@@ -1,0 +1,3 @@
+from .._flags import conv
+
+version = conv.version
