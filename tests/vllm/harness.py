@@ -15,6 +15,8 @@ import torch
 import transformers
 
 ANYPU = str(Path(sys.executable).parent / "anypu")
+# docs/vllm.md explains these reports.
+RACING_FILES = ["vllm_ascend/patch/worker/patch_uva.py", "vllm/utils/torch_utils.py"]
 VOCABULARY = 256
 # For any configuration of transformers.
 SIZES = {
@@ -113,7 +115,8 @@ def environment(folder):
 @contextlib.contextmanager
 def started(folder, options, command, **variables):
     """Yields `anypu run` of the command, whose output goes to output.txt. None of it outlives the block."""
-    checks = ["--fail-on", "refused", "--report", "report.json"]
+    known_races = ",".join(f"race@{file}" for file in RACING_FILES)
+    checks = ["--fail-on", "refused", "--sanitize", "--allow", known_races, "--report", "report.json"]
     with open(folder / "output.txt", "w") as output:
         process = subprocess.Popen(
             [ANYPU, "run", *checks, *map(str, options), *map(str, command)],
@@ -160,7 +163,7 @@ def run_vllm(
     options=(),
     variables=None,
 ):
-    """Runs the model in the folder. It fails on a refusal, and unless the expected operators ran on npu.
+    """Runs the model in the folder. It fails on a refusal or a new race, and unless `expect` ran on npu.
 
     `engine` has more arguments for vllm.LLM, and `options` more for `anypu run`. The longest prompt must need
     several chunks and fill a block of the cache. The scenario is a function at the top of its module. It

@@ -1,4 +1,4 @@
-"""A dense model in each of vLLM's modes, and under the sanitizer."""
+"""A dense model in each of vLLM's modes."""
 
 import time
 from pathlib import Path
@@ -7,8 +7,6 @@ import pytest
 from harness import assert_agrees, dense_model, read_report, run_vllm
 
 OPERATORS = ["npu_fused_infer_attention_score", "npu_scatter_pa_kv_cache", "npu_swiglu", "npu_rms_norm"]
-# docs/vllm.md says why these races are real, and harmless.
-RACING_FILES = ["vllm_ascend/patch/worker/patch_uva.py", "vllm/utils/torch_utils.py"]
 
 
 @pytest.mark.parametrize("mode", ["eager", "graphs"])
@@ -44,8 +42,7 @@ def count_races(llm, generate):
 
 def test_it_races_only_while_it_warms_up(tmp_path):
     reference = dense_model(tmp_path)
-    options = ["--sanitize", "--allow", ",".join(f"race@{file}" for file in RACING_FILES)]
-    run = run_vllm(tmp_path, mode="graphs", expect=OPERATORS, scenario=count_races, options=options)
+    run = run_vllm(tmp_path, mode="graphs", expect=OPERATORS, scenario=count_races)
     assert_agrees(run, reference)
     at_start, at_end = run.result
     assert 0 < at_start == at_end
