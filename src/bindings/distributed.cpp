@@ -13,6 +13,9 @@ using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 template <class Backend>
 using BackendClass = py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>;
 
+// PyTorch tells the ranks that a new group leaves out. Here they have nothing to do.
+void leave_out_of_split(const c10d::Backend& /*parent*/, const py::object& /*device*/) {}
+
 template <class Backend>
 void bind_plain_backend(py::module_& module, const char* name) {
   BackendClass<Backend>(module, name)
@@ -25,6 +28,7 @@ void bind_plain_backend(py::module_& module, const char* name) {
            py::arg("store"), py::arg("rank"), py::arg("size"), py::arg("timeout") = kBackendDefaultTimeout,
            py::arg("global_ranks") = std::vector<int64_t>())
       .def_property_readonly("options", &Backend::getBackendOptions)
+      .def("perform_nocolor_split", leave_out_of_split)
       .def("_reconnect", &Backend::reconnect, ReleaseGil());
 }
 
@@ -33,6 +37,8 @@ void bind_hccl_backend(py::module_& module) {
   BackendClass<HcclBackend> backend(module, "ProcessGroupHCCL");
   py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(backend, "Options")
       .def(py::init<>())
+      .def("__deepcopy__",
+           [](const Options& self, const py::dict& /*memo*/) { return c10::make_intrusive<Options>(self); })
       .def_property(
           "op_timeout",
           [](const Options& self) { return self.op_timeout.value_or(Options::kUnsetOpTimeout); },
@@ -52,6 +58,10 @@ void bind_hccl_backend(py::module_& module) {
            }),
            py::arg("store"), py::arg("rank"), py::arg("size"), py::arg("options") = Options())
       .def_property_readonly("options", &HcclBackend::getBackendOptions)
+      .def("perform_nocolor_split", leave_out_of_split)
+      .def("_window_register_and_exchange", &HcclBackend::register_window, py::arg("window_size"),
+           py::arg("peer_ranks"), ReleaseGil())
+      .def("_get_window_mem", &HcclBackend::window)
       .def(
           "get_hccl_comm_name",
           [](HcclBackend& self, int /*rank*/, bool /*init_comm*/) { return self.communicator_name(); },

@@ -1,5 +1,6 @@
 #include "distributed/engine_backend.h"
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "base/system.h"
@@ -71,6 +72,20 @@ EngineBackend::EngineBackend(GroupSpec spec, Rules rules, c10::intrusive_ptr<Opt
 }
 
 void EngineBackend::setTimeout(std::chrono::milliseconds timeout) { timeout_ = options_->timeout = timeout; }
+
+c10::intrusive_ptr<c10d::Backend> EngineBackend::split(const c10::intrusive_ptr<c10d::Store>& store,
+                                                       const std::vector<int>& ranks,
+                                                       const c10::intrusive_ptr<Options>& options) {
+  const auto place = std::ranges::find(ranks, spec_.rank);
+  if (place == ranks.end()) return nullptr;
+  // Every back end of the new group gets the same store.
+  GroupSpec part{c10::make_intrusive<c10d::PrefixStore>(rules_.backend(), store),
+                 static_cast<int>(place - ranks.begin()), static_cast<int>(ranks.size()),
+                 options ? options->timeout : timeout_.load()};
+  for (const int rank : ranks)
+    part.global_ranks.push_back(spec_.global_ranks.empty() ? rank : spec_.global_ranks.at(rank));
+  return make_subgroup(std::move(part), options.get());
+}
 
 CommunicatorPtr EngineBackend::healthy_communicator() {
   TORCH_CHECK(process_id() == owner_, rules_.backend(), ": a forked child cannot use its parent's group");

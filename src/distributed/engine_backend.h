@@ -33,6 +33,13 @@ class EngineBackend : public torch_compat::Backend {
   void shutdown() override;
   // Like shutdown(), but the next call joins the other ranks anew, which ends a failure.
   void reconnect();
+  bool is_on_one_host() { return healthy_communicator()->group().mirror() == nullptr; }
+
+  bool supportsSplitting() const override { return torch_compat::kSplitsAnyBackend; }
+  // Null for a rank that is not among `ranks`, which are this group's.
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
 
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
@@ -70,6 +77,8 @@ class EngineBackend : public torch_compat::Backend {
   virtual WorkPtr post(CommunicatorPtr communicator, Job job, collectives::Mailbox::Handle transfer) = 0;
   // Blocks until what run() was given has ended, well or not.
   virtual void drain() = 0;
+  // Another group of the same back end. The options may be another back end's, or null.
+  virtual c10::intrusive_ptr<c10d::Backend> make_subgroup(GroupSpec spec, const Options* options) = 0;
 
   const GroupSpec& spec() const { return spec_; }
   bool is_coalescing();

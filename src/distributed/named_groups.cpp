@@ -45,6 +45,11 @@ int size_of_group(const std::string& name) {
   return backend ? backend->getSize() : 0;
 }
 
+std::shared_ptr<const Windows> windows_of(const std::string& group) {
+  const auto backend = find_group(group);
+  return backend ? backend->windows() : nullptr;
+}
+
 npu::RandomDraw launch_in_group(const std::string& name, const runtime::Stream& stream, npu::Launch& launch,
                                 c10::function_ref<void(CommunicatorPtr, collectives::Timeout)> join) {
   const auto backend = find_group(name);

@@ -1,9 +1,12 @@
 #include "distributed/npu_backend.h"
 
+#include <ATen/ops/empty.h>
+
 #include "distributed/named_groups.h"
 #include "distributed/registration.h"
 #include "distributed/transfer_work.h"
 #include "npu/findings/calls.h"
+#include "npu/findings/findings.h"
 #include "npu/findings/source_line.h"
 #include "portable/dist/backend_registry.h"
 
@@ -160,6 +163,53 @@ std::string HcclBackend::communicator_name() {
 
 void HcclBackend::check_settings() {
   check_hccl_settings(static_cast<Options&>(*getBackendOptions()).hccl_config);
+}
+
+c10::intrusive_ptr<c10d::Backend> HcclBackend::make_subgroup(GroupSpec spec,
+                                                             const c10d::Backend::Options* options) {
+  npu::note_finding({.rule = runtime::Rule::kUnconfirmedLimit,
+                     .operation = "split_group",
+                     .card_does =
+                         "The vendor's back end does not split groups. DeviceMesh splits the default "
+                         "group if it has a device_id, in newer releases of PyTorch.",
+                     .evidence = "Ascend/pytorch torch_npu/csrc/distributed/ProcessGroupHCCL.hpp",
+                     .instead = "Call new_group, and give init_process_group no device_id."});
+  const auto* given = dynamic_cast<const Options*>(options);
+  Options own = given != nullptr ? *given : Options();
+  // The parent's options are the default, and two communicators cannot share a name.
+  const HcclConfig& parents = static_cast<Options&>(*getBackendOptions()).hccl_config;
+  if (own.hccl_config == parents) own.hccl_config.erase("group_name");
+  return c10::make_intrusive<HcclBackend>(std::move(spec), own);
+}
+
+void HcclBackend::register_window(int64_t bytes, const std::vector<int>& peers) {
+  TORCH_CHECK(bytes > 0, "Window memory must be greater than 0.",
+              error_line(ErrorModule::kDist, ErrorCode::kParam));
+  TORCH_CHECK(windows() == nullptr, "Window memory cannot be registered repeatedly.",
+              error_line(ErrorModule::kDist, ErrorCode::kUnavailable));
+  TORCH_CHECK(std::ranges::all_of(peers, [&](int peer) { return peer >= 0 && peer < getSize(); }),
+              "peer_ranks is ", peers, ", but the group has ", getSize(), " ranks",
+              error_line(ErrorModule::kDist, ErrorCode::kParam));
+  const at::Tensor window = at::empty({bytes}, at::device(npu::kNpu).dtype(at::kChar));
+  auto all = std::make_shared<const Windows>(
+      Windows{getRank(), getSize(),
+              exchange_storages(*spec().store, c10::str("window/", generation_of(spec())), getRank(), peers,
+                                window.storage())});
+  const std::lock_guard lock(windows_mutex_);
+  window_ = window;
+  windows_ = std::move(all);
+}
+
+at::Tensor HcclBackend::window() const {
+  const std::lock_guard lock(windows_mutex_);
+  TORCH_CHECK(window_.defined(), "window memory must be registered before get.",
+              error_line(ErrorModule::kDist, ErrorCode::kUnavailable));
+  return window_;
+}
+
+std::shared_ptr<const Windows> HcclBackend::windows() const {
+  const std::lock_guard lock(windows_mutex_);
+  return windows_;
 }
 
 void HcclBackend::release_resources() { forget_group(*this); }

@@ -7,6 +7,7 @@
 #include "distributed/engine_backend.h"
 #include "distributed/hccl_settings.h"
 #include "distributed/lane.h"
+#include "distributed/windows.h"
 
 namespace anypu::distributed {
 
@@ -73,13 +74,30 @@ class HcclBackend final : public NpuBackend {
   // The list of names must not keep the group alive.
   void release_resources() override;
 
+  // Allocates this rank's window on the current device, and maps those of the peers, which must do the same.
+  void register_window(int64_t bytes, const std::vector<int>& peers);
+  at::Tensor window() const;
+  // Null before then.
+  std::shared_ptr<const Windows> windows() const;
+
  private:
   void check_settings() override;
+  c10::intrusive_ptr<c10d::Backend> make_subgroup(GroupSpec spec,
+                                                  const c10d::Backend::Options* options) override;
+
+  mutable std::mutex windows_mutex_;
+  at::Tensor window_;
+  std::shared_ptr<const Windows> windows_;
 };
 
 class LcclBackend final : public NpuBackend {
  public:
   explicit LcclBackend(GroupSpec spec);
+
+ private:
+  c10::intrusive_ptr<c10d::Backend> make_subgroup(GroupSpec spec, const Options* /*options*/) override {
+    return c10::make_intrusive<LcclBackend>(std::move(spec));
+  }
 };
 
 }  // namespace anypu::distributed

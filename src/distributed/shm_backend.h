@@ -17,6 +17,9 @@ class ShmBackend final : public EngineBackend {
   WorkPtr run(CommunicatorPtr communicator, Job job, bool blocking) override;
   WorkPtr post(CommunicatorPtr communicator, Job job, collectives::Mailbox::Handle transfer) override;
   void drain() override { queue_.drain(); }
+  c10::intrusive_ptr<c10d::Backend> make_subgroup(GroupSpec spec, const Options* /*options*/) override {
+    return c10::make_intrusive<ShmBackend>(std::move(spec));
+  }
 
   SerialQueue queue_;
 };

@@ -1,14 +1,19 @@
-// Symmetric memory as the vendor has it: allocation and rendezvous, and no access to the peers' buffers.
+// Symmetric memory as the vendor has it: the peers' buffers, and no signals.
 #include "torch_compat/symmetric_memory.h"
+
+#include <numeric>
 
 #include <ATen/ops/tensor.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "base/error.h"
+#include "distributed/engine_backend.h"
 #include "distributed/registration.h"
+#include "distributed/windows.h"
 #include "npu/device/allocator.h"
 #include "npu/handles.h"
+#include "npu/kernels/executor.h"
 
 namespace anypu::distributed {
 namespace {
@@ -23,8 +28,13 @@ std::string symmetric_error(ErrorCode code) { return error_line(ErrorModule::kDi
 
 class NpuSymmetricMemory final : public torch_compat::SymmetricMemory {
  public:
-  NpuSymmetricMemory(const c10d::ProcessGroup& group, size_t bytes, c10::Device device)
-      : rank_(group.getRank()), ranks_(group.getSize()), bytes_(bytes), device_(device) {}
+  NpuSymmetricMemory(const c10d::ProcessGroup& group, size_t bytes, c10::Device device,
+                     StoragesByRank buffers)
+      : rank_(group.getRank()),
+        ranks_(group.getSize()),
+        bytes_(bytes),
+        device_(device),
+        buffers_(std::move(buffers)) {}
 
   size_t get_buffer_size() override { return bytes_; }
   size_t get_offset() override { return 0; }
@@ -32,12 +42,17 @@ class NpuSymmetricMemory final : public torch_compat::SymmetricMemory {
   int get_world_size() override { return ranks_; }
   c10::Device get_device() override { return device_; }
 
-  std::vector<void*> get_buffer_ptrs() override { refuse_symmetric("access to buffers"); }
-  void** get_buffer_ptrs_dev() override { refuse_symmetric("access to buffers"); }
+  std::vector<void*> get_buffer_ptrs() override {
+    if (buffers_.empty()) refuse_symmetric("access to buffers on another host, or with --on cuda");
+    std::vector<void*> addresses;
+    for (const auto& [rank, storage] : buffers_) addresses.push_back(storage.mutable_data());
+    return addresses;
+  }
+  void** get_buffer_ptrs_dev() override { refuse_symmetric("table of buffers on the device"); }
   std::vector<void*> get_signal_pad_ptrs() override { refuse_symmetric("signal pads"); }
   void** get_signal_pad_ptrs_dev() override { refuse_symmetric("signal pads"); }
-  bool has_multicast_support() override { refuse_symmetric("multicast"); }
-  void* get_multicast_ptr() override { refuse_symmetric("multicast"); }
+  bool has_multicast_support() override { return false; }
+  void* get_multicast_ptr() override { return nullptr; }
   void barrier(int /*channel*/, size_t /*timeout_ms*/) override { refuse_symmetric("signals"); }
   void put_signal(int /*rank*/, int /*channel*/, size_t /*timeout_ms*/) override {
     refuse_symmetric("signals");
@@ -51,14 +66,15 @@ class NpuSymmetricMemory final : public torch_compat::SymmetricMemory {
   int ranks_;
   size_t bytes_;
   c10::Device device_;
+  StoragesByRank buffers_;
 };
 
 class NpuSymmetricAllocator final : public torch_compat::SymmetricMemoryAllocator {
  public:
   void* alloc(size_t size, int device, const std::optional<std::string>& group_name) override {
     const c10::DeviceGuard guard(npu::npu_device(npu::index_or_current(device)));
-    c10::DataPtr data = npu::device_allocator().allocate(std::max<size_t>(size, 1));
-    void* address = data.get();
+    c10::Storage data(c10::Storage::use_byte_size_t(), std::max<size_t>(size, 1), &npu::device_allocator());
+    void* address = data.mutable_data();
     const std::lock_guard lock(mutex_);
     allocations_.emplace(address, Allocation{std::move(data), size, group_name, {}});
     return address;
@@ -92,7 +108,7 @@ class NpuSymmetricAllocator final : public torch_compat::SymmetricMemoryAllocato
 
  private:
   struct Allocation {
-    c10::DataPtr data;
+    c10::Storage data;
     size_t bytes;
     std::optional<std::string> group_name;
     std::map<std::string, c10::intrusive_ptr<SymmetricMemory>> handles;
@@ -112,7 +128,20 @@ class NpuSymmetricAllocator final : public torch_compat::SymmetricMemoryAllocato
     const auto largest = extremes[0][0].item<int64_t>(), smallest = -extremes[0][1].item<int64_t>();
     TORCH_CHECK(largest == smallest, "Symmetric memory must have one size on all ranks, but it has from ",
                 smallest, " to ", largest, " bytes", symmetric_error(ErrorCode::kParam));
-    return c10::make_intrusive<NpuSymmetricMemory>(group, allocation.bytes, device);
+    return c10::make_intrusive<NpuSymmetricMemory>(group, allocation.bytes, device,
+                                                   share(group, allocation.data));
+  }
+
+  // Empty where the ranks cannot map each other's memory.
+  static StoragesByRank share(c10d::ProcessGroup& group, const c10::Storage& own) {
+    auto* backend = dynamic_cast<EngineBackend*>(group.getBackend(npu::kNpu).get());
+    if (backend == nullptr || !backend->is_on_one_host() || !npu::executor().abilities.memory_is_on_host)
+      return {};
+    c10d::Store& store = *group.getStore();
+    const int64_t turn = store.add(c10::str("anypu/symmetric/", group.getRank()), 1);
+    std::vector<int> everyone(group.getSize());
+    std::iota(everyone.begin(), everyone.end(), 0);
+    return exchange_storages(store, c10::str("symmetric/", turn), group.getRank(), everyone, own);
   }
 
   std::mutex mutex_;

@@ -1,10 +1,14 @@
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "torch_compat/torch_version.h"
 
 namespace anypu::torch_compat {
+
+// Before, split_group knows only NCCL.
+inline constexpr bool kSplitsAnyBackend = ANYPU_TORCH_AT_LEAST(2, 9);
 
 #if ANYPU_TORCH_AT_LEAST(2, 9)
 using c10d::Backend;
@@ -16,6 +20,9 @@ class Backend : public c10d::Backend {
   using c10d::Backend::Backend;
   virtual c10::intrusive_ptr<Options> getBackendOptions() = 0;
   virtual void setTimeout(std::chrono::milliseconds timeout) = 0;
+  virtual c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                                  const std::vector<int>& ranks,
+                                                  const c10::intrusive_ptr<Options>& options) = 0;
 };
 
 class Work : public c10d::Work {

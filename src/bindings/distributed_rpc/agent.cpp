@@ -4,11 +4,12 @@
 #define USE_TENSORPIPE
 
 #include <ATen/ops/tensor.h>
+#include <torch/csrc/distributed/autograd/context/container.h>
+#include <torch/csrc/distributed/autograd/rpc_messages/propagate_gradients_req.h>
 #include <torch/csrc/distributed/rpc/request_callback_impl.h>
 #include <torch/csrc/distributed/rpc/tensorpipe_agent.h>
 
 #include "bindings/submodule.h"
-#include "npu/errors.h"
 #include "npu/handles.h"
 
 namespace anypu::bindings {
@@ -70,15 +71,22 @@ FuturePtr then_convert(const FuturePtr& future, std::function<MessagePtr(Message
       future->elementType());
 }
 
+// If the node that receives these gradients has a stream, PyTorch's engine asks CUDA to order them with it.
+// They were copied to their device with a wait, so they need no order, and the node needs no inputs.
+void forget_stream_of_sender(const rpc::Message& request) {
+  namespace autograd = torch::distributed::autograd;
+  const autograd::AutogradMetadata ids =
+      autograd::PropagateGradientsReq::fromMessage(request)->getAutogradMetadata();
+  autograd::DistAutogradContainer::getInstance()
+      .retrieveContext(ids.autogradContextId)
+      ->retrieveSendFunction(ids.autogradMessageId)
+      ->clear_input_metadata();
+}
+
 class MappingCallback final : public rpc::RequestCallback {
   FuturePtr processMessage(rpc::Message& request, std::vector<c10::Stream> streams) const override {
     const rpc::DeviceMap reverse = take_from_the_wire(request);
-    TORCH_CHECK(
-        request.type() != rpc::MessageType::BACKWARD_AUTOGRAD_REQ ||
-            std::ranges::all_of(request.tensors(), &at::Tensor::is_cpu),
-        "Distributed autograd cannot pass npu gradients between workers, because PyTorch's engine asks "
-        "CUDA for their streams. Send tensor.cpu(), and move it on the other side",
-        npu::pta_error(ErrorCode::kNotSupported));
+    if (request.type() == rpc::MessageType::BACKWARD_AUTOGRAD_REQ) forget_stream_of_sender(request);
     return then_convert(inner_(request, std::move(streams)),
                         [reverse](const MessagePtr& response) { return for_the_wire(*response, reverse); });
   }

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
+from anypu._native import C
 from distributed import reference
 from distributed.ranks import Ranks, join, joined, on_every_rank
 from portable.launch import free_port
@@ -205,7 +206,13 @@ def test_symmetric_memory(rank, size):
     dist.all_reduce(tensor)
     assert tensor.tolist() == [1] * 8
     with pytest.raises(RuntimeError, match="ERR02007"):
-        handle.get_buffer(0, (8,), torch.float32)
+        handle.barrier()
+    if C.npu.memory_is_on_host():
+        dist.barrier()
+        handle.get_buffer(1 - rank, (2, 2), torch.float32, 4).fill_(10 + rank)
+        torch.npu.synchronize()
+        dist.barrier()
+        assert tensor.tolist() == [1] * 4 + [11 - rank] * 4
     with pytest.raises(RuntimeError, match="from 4 to 8 bytes"):
         symmetric.rendezvous(symmetric.empty(1 + rank, device="npu"), dist.group.WORLD)
 

@@ -63,14 +63,17 @@ def square_on_npu(tensor):
     return tensor.to("npu:1").square().cpu()
 
 
-def gradients_come_back_through_the_cpu():
+def gradients_come_back():
     tensor = torch.arange(3.0, device="npu:0").requires_grad_()
-    with autograd.context() as context, pytest.raises(RuntimeError, match="ERR00007"):
-        autograd.backward(context, [rpc.rpc_sync("other", square, (tensor, 0))[1].sum()])
-    with autograd.context() as context:
-        autograd.backward(context, [rpc.rpc_sync("other", square_on_npu, (tensor.cpu(),)).sum()])
-        gradient = autograd.get_gradients(context)[tensor]
-    assert gradient.device == tensor.device and gradient.tolist() == [0, 2, 4]
+    for squared in (
+        lambda: rpc.rpc_sync("other", square, (tensor, 0))[1],
+        lambda: rpc.remote("other", torch.square, (tensor,)).to_here(),
+        lambda: rpc.rpc_sync("other", square_on_npu, (tensor.cpu(),)),
+    ):
+        with autograd.context() as context:
+            autograd.backward(context, [(3 * squared()).sum()])
+            gradient = autograd.get_gradients(context)[tensor]
+        assert gradient.device == tensor.device and gradient.tolist() == [0, 6, 12]
 
 
 def make_on(device):
@@ -86,9 +89,7 @@ def errors_reach_the_caller():
         rpc.rpc_sync("other", int, ("x",))
 
 
-@pytest.mark.parametrize(
-    "case", [calls_follow_the_map, gradients_come_back_through_the_cpu, errors_reach_the_caller]
-)
+@pytest.mark.parametrize("case", [calls_follow_the_map, gradients_come_back, errors_reach_the_caller])
 def test_rpc(workers, case):
     workers.run(case, on=[0])
 

@@ -1,0 +1,1 @@
+"""The vendor's additions to DTensor."""
