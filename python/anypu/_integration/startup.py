@@ -81,6 +81,7 @@ def transfer_if_asked() -> None:
 
 def _prepare_exit() -> None:
     # After an uncaught exception, Ctrl-C included, nobody wants the results of what is still queued.
+    C.npu.stop_polling()
     try:
         C.npu.prepare_exit(not hasattr(sys, "last_value"))
     except KeyboardInterrupt:

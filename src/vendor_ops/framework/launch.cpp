@@ -163,6 +163,10 @@ Values launch_call(const Call& call) {
                      .tiny = npu::is_tiny(std::ssize(uses->accesses), uses->elements),
                      .is_counted = false};
   if (definition.draws && definition.draws(call)) launch.draw = npu::Draw{generator_of(call)};
+  if (std::ranges::count(overload.roles, Role::kPolled) > 0) {
+    launch.tiny = false;
+    launch.waits_for_caller = launch.work.may_block = true;
+  }
 
   const auto join = [&](std::shared_ptr<collectives::Communicator> engine, collectives::Timeout timeout) {
     static_cast<OperatorWork&>(launch.work).join({std::move(engine), timeout});

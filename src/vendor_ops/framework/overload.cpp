@@ -13,8 +13,8 @@
 namespace anypu::vendor_ops {
 namespace {
 
-constexpr std::array<std::string_view, 9> kRoleNames{"read",  "write", "update",  "part", "lookup",
-                                                     "index", "host",  "lengths", "group"};
+constexpr std::array<std::string_view, 10> kRoleNames{"read",  "write", "update",  "part",  "lookup",
+                                                      "index", "host",  "lengths", "group", "polled"};
 
 c10::FunctionSchema parse_schema(std::string_view text) {
   const bool qualified = text.find("::") < text.find('(');

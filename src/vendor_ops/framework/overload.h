@@ -17,10 +17,10 @@ struct Limits;
 inline constexpr int kNoArgument = -1;
 
 // What an operator does with an argument. data/vendor_ops explains them.
-enum class Role { kRead, kWrite, kUpdate, kPart, kLookup, kIndex, kHost, kLengths, kGroup };
+enum class Role { kRead, kWrite, kUpdate, kPart, kLookup, kIndex, kHost, kLengths, kGroup, kPolled };
 
 inline bool is_written(Role role) {
-  return role == Role::kWrite || role == Role::kUpdate || role == Role::kPart;
+  return role == Role::kWrite || role == Role::kUpdate || role == Role::kPart || role == Role::kPolled;
 }
 
 // Whether the tensor stays with the caller, and is copied at the call.
