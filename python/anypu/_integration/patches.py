@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from . import vendor_ops
+from .extensions import explain_missing_toolkit
 from .kernel_flags import FLAG_PATCHES
 from .patching import Patch
 
@@ -308,5 +309,11 @@ PATCHES = [
         "UninitializedTensorMixin._allowed_methods",
         "Lazy parameters refuse every method that is not on a fixed list, which names cuda() but not npu().",
         _allow_on_lazy_parameters,
+    ),
+    Patch(
+        "torch.utils.cpp_extension",
+        "_run_ninja_build",
+        "An extension that needs the toolkit's headers would fail in a page of the compiler's output.",
+        explain_missing_toolkit,
     ),
 ]

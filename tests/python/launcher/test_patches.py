@@ -6,9 +6,11 @@ import inspect
 import io
 import pickle
 import sys
+import tempfile
 import types
 import warnings
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import pytest
 import torch
@@ -138,6 +140,15 @@ def replace_sharded_scaler():
 
 def allow_on_lazy_parameters():
     return torch.nn.LazyLinear(1).npu().weight.is_npu
+
+
+def explain_missing_toolkit():
+    from torch.utils import cpp_extension
+
+    with tempfile.TemporaryDirectory() as folder, pytest.raises(RuntimeError) as caught:
+        Path(folder, "kernel.cpp").write_text('#include "acl/acl.h"')
+        cpp_extension.load("kernel", [f"{folder}/kernel.cpp"], build_directory=folder)
+    return "Huawei's toolkit" in str(caught.value)
 
 
 def waits_for_queued_work(change):
