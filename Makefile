@@ -15,7 +15,7 @@ CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*
 # A file's tests share their ranks and builds, so each file stays with one worker.
 PYTEST = pytest -n $(JOBS) --maxprocesses 4 --dist loadfile --durations 10
 
-.PHONY: setup demo wheels check test test-gpu test-stand-in test-install test-versions without-unity aarch64 stress fuzz conformance conformance-compiled models frameworks vllm lint format sanitize bench clean
+.PHONY: setup demo wheels check test test-gpu test-stand-in test-install test-versions without-unity aarch64 stress fuzz conformance conformance-compiled models frameworks vllm mindspeed lint format sanitize bench clean
 
 CONFIGURE = cmake -S . -B build/dev -G Ninja -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python" \
   -DCMAKE_INSTALL_MESSAGE=NEVER $(if $(UNITY),-DANYPU_UNITY=$(UNITY))
@@ -126,6 +126,11 @@ frameworks: setup
 vllm: setup
 	bash tests/vllm/install.sh
 	build/vllm/bin/python -m pytest tests/vllm
+
+# MEGATRON, MINDSPEED, MINDSPEED_LLM and MINDSPEED_MM name checkouts. docs/mindspeed.md has their revisions.
+mindspeed: .venv/ready
+	bash tests/mindspeed/install.sh
+	build/mindspeed/bin/python -m pytest tests/mindspeed
 
 lint: setup
 	clang-format --dry-run --Werror $(CXX_FILES)
