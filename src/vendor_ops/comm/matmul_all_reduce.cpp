@@ -3,6 +3,7 @@
 #include "vendor_ops/cores/communication.h"
 #include "vendor_ops/cores/expectations.h"
 #include "vendor_ops/cores/products.h"
+#include "vendor_ops/cores/quantization.h"
 
 namespace anypu::vendor_ops {
 namespace {
@@ -39,13 +40,17 @@ Outputs prepare_all_reduce(const NpuMmAllReduceBase& a) {
   expect_shape("x3", a.x3, {shape});
   ANYPU_EXPECT_OR(kType, !a.bias.defined() || a.bias.scalar_type() == bias, "bias must be ", bias);
   ANYPU_EXPECT_OR(kType, !a.x3.defined() || a.x3.scalar_type() == dtype, "x3 must be ", dtype);
+  ANYPU_EXPECT(!a.comm_quant_scale_1.defined() || (x.is_quantized() && a.comm_quant_scale_2.defined() &&
+                                                   a.comm_quant_scale_1.scalar_type() == dtype),
+               "comm_quant_scale_1 needs a quantized x1, comm_quant_scale_2 and the result's dtype");
+  expect_shape("comm_quant_scale_1", a.comm_quant_scale_1, {{shape.back()}, {1, shape.back()}});
   return {Output::tensor(shape, dtype)};
 }
 
 const Define<NpuMmAllReduceBase> kMatmulAllReduce({
     .contract = R"(
-        unsupported('anypu does not quantize what the ranks send': comm_quant_scale_1, comm_quant_scale_2,
-                    comm_quant_mode),
+        unsupported('no source says how it quantizes': comm_quant_mode),
+        comm_quant_scale_1: float16|bfloat16[+scales], comm_quant_scale_2: like(comm_quant_scale_1),
         x2: any[inner, columns], reduce_op = 'sum', comm_turn = 0)",
     .prepare = prepare_all_reduce,
     .facts = [](const auto& a) -> Facts {
@@ -56,7 +61,13 @@ const Define<NpuMmAllReduceBase> kMatmulAllReduce({
       const auto [x, weight] = factors_of(a);
       const Tensor product = products::multiply(x, weight, a.bias);
       if (a.x3.defined()) product.add_(a.x3);
-      return {communication::sum_over_ranks(*a.call.group, product)};
+      if (!a.comm_quant_scale_1.defined()) return {communication::sum_over_ranks(*a.call.group, product)};
+      // The parts travel as int8, and so does their sum.
+      const Tensor first = as_float(a.comm_quant_scale_1), second = as_float(a.comm_quant_scale_2);
+      const Dtype& int8 = *find_dtype("int8");
+      const Tensor sum = communication::sum_over_ranks(
+          *a.call.group, quantization::by_scale(product, first, {}, /*divides=*/true, int8));
+      return {quantization::by_scale(sum, first / second, {}, /*divides=*/false, int8) * second};
     },
 });
 

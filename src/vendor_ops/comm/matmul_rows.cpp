@@ -67,35 +67,73 @@ const Define<NpuAllGatherBaseMm> kAllGatherMatmul({
     },
 });
 
-std::pair<Factor, Factor> factors_of(const NpuQuantMmReduceScatter& a) {
+template <typename Arguments>
+std::pair<Factor, Factor> factors_of_rows(const Tensor& rows, const Tensor& scales, const Arguments& a) {
   const auto [x_blocks, weight_blocks] = products::blocks_of(a.group_sizes);
-  return {Factor(Factor::kLeft, "input", a.input, a.x1_dtype)
-              .scale_by("x1_scale", a.x1_scale, a.x1_scale_dtype, x_blocks),
+  return {Factor(Factor::kLeft, "input", rows, a.x1_dtype)
+              .scale_by("x1_scale", scales, a.x1_scale_dtype, x_blocks),
           Factor(Factor::kRight, "x2", a.x2, a.x2_dtype)
               .scale_by("x2_scale", a.x2_scale, a.x2_scale_dtype, weight_blocks)};
 }
 
+// That of this rank's rows alone.
+template <typename Arguments>
+Output own_quantized_product(const Arguments& a) {
+  expect_group_size("world_size", a.world_size, a.hcom);
+  const auto [x, weight] = factors_of_rows(a.input, a.x1_scale, a);
+  const c10::SymDimVector shape = products::shape_of(x, weight);
+  ANYPU_EXPECT_OR(kType, x.dtype().bits == weight.dtype().bits && x.dtype().bits <= 16,
+                  "input and x2 must be equally wide, and no wider than 16 bits");
+  ANYPU_EXPECT(!x.is_quantized() || (weight.has_scale() && a.y_dtype),
+               "quantized factors need x2_scale and y_dtype");
+  expect_shape("bias", a.bias, {{shape[1]}});
+  return Output::tensor(shape, codes::named("y_dtype", a.y_dtype,
+                                            x.is_quantized() ? "float16|bfloat16|float32" : x.dtype().name)
+                                   .torch);
+}
+
+#define ANYPU_QUANTIZED_ROWS_CONTRACT                                                    \
+  "input: any[rows, first], x2: any[second, columns], bias: float|int32, comm_turn = 0," \
+  "unsupported('no source says what it does': quant_scale, block_size, amax_output),"
+
 const Define<NpuQuantMmReduceScatter> kQuantMatmulReduceScatter({
-    .contract = R"(
-        input: any[rows, inner], x2: any[inner, columns], bias: float|int32, reduce_op = 'sum', comm_turn = 0,
-        unsupported('no source says what it does': quant_scale, block_size, amax_output))",
+    .contract = ANYPU_QUANTIZED_ROWS_CONTRACT "reduce_op = 'sum'",
     .prepare = [](const auto& a) -> Outputs {
-      expect_group_size("world_size", a.world_size, a.hcom);
-      const auto [x, weight] = factors_of(a);
-      const c10::SymDimVector shape = products::shape_of(x, weight);
-      ANYPU_EXPECT_OR(kType, x.dtype().bits == weight.dtype().bits && x.dtype().bits <= 16,
-                      "input and x2 must be equally wide, and no wider than 16 bits");
-      ANYPU_EXPECT(!x.is_quantized() || (weight.has_scale() && a.y_dtype),
-                   "quantized factors need x2_scale and y_dtype");
-      expect_shape("bias", a.bias, {{shape[1]}});
-      const Dtype& dtype =
-          codes::named("y_dtype", a.y_dtype, x.is_quantized() ? "float16|bfloat16|float32" : x.dtype().name);
-      return {own_rows_of(shape, a.world_size, dtype.torch), Output::known(Tensor())};
+      const Output product = own_quantized_product(a);
+      return {own_rows_of(product.shape, a.world_size, product.dtype), Output::known(Tensor())};
     },
     .reference = [](const auto& a) -> Tensors {
-      const auto [x, weight] = factors_of(a);
+      const auto [x, weight] = factors_of_rows(a.input, a.x1_scale, a);
       return {communication::sum_of_own_rows(*a.call.group, products::multiply(x, weight, a.bias))};
     },
+});
+
+const Define<NpuAllGatherQuantMm> kAllGatherQuantMatmul({
+    .contract = ANYPU_QUANTIZED_ROWS_CONTRACT "gather_index = 0",
+    .prepare = [](const auto& a) -> Outputs {
+      Output product = own_quantized_product(a), gathered = Output::like(a.input);
+      product.shape[0] = gathered.shape[0] = product.shape[0] * a.world_size;
+      if (!a.gather_output) gathered.shape = {0};
+      return {product, gathered, Output::known(Tensor())};
+    },
+    // A rank's blocks of scales need not end where the next rank's begin, so each has a product of its own.
+    .compute =
+        [](const auto& a, Results out) {
+          const auto of_all_ranks = [&](const Tensor& own) {
+            return communication::gather_rows(*a.call.group, own.unsqueeze(0));
+          };
+          const Tensor rows = of_all_ranks(a.input);
+          // One scale for the whole factor is not gathered.
+          const bool gathers_scales =
+              a.x1_scale.defined() && (a.x1_scale.dim() > 1 || a.x1_scale.numel() > 1);
+          const Tensor scales = gathers_scales ? of_all_ranks(a.x1_scale) : Tensor();
+          for (int64_t rank = 0, count = a.input.size(0); rank < a.world_size; ++rank) {
+            const auto [x, weight] =
+                factors_of_rows(rows[rank], gathers_scales ? scales[rank] : a.x1_scale, a);
+            out[0].narrow(0, rank * count, count).copy_(products::multiply(x, weight, a.bias));
+          }
+          if (a.gather_output) out[1].copy_(rows.flatten(0, 1));
+        },
 });
 
 }  // namespace

@@ -97,6 +97,29 @@ double largest(const Dtype& dtype) {
   TORCH_INTERNAL_ASSERT(false, "nothing is quantized to ", dtype.name);
 }
 
+const Dtype& int4_in(at::ScalarType byte) {
+  const auto carried_by = [](at::ScalarType type) {
+    Dtype dtype = *find_dtype("int4");
+    dtype.packed_in = type;
+    return dtype;
+  };
+  static const Dtype in_signed = carried_by(at::kChar), in_unsigned = carried_by(at::kByte);
+  return byte == at::kChar ? in_signed : in_unsigned;
+}
+
+Rounding rounding_of(std::string_view round_mode, const Dtype& dtype) {
+  const bool is_hifloat8 = dtype.name == "hifloat8", is_float4 = dtype.name.starts_with("float4");
+  if (round_mode == "rint" && !is_hifloat8) return Rounding::kTiesToEven;
+  if (round_mode == "round" && (is_hifloat8 || is_float4)) return Rounding::kTiesAway;
+  if (round_mode == "hybrid" && is_hifloat8) return Rounding::kHybrid;
+  ANYPU_EXPECT(round_mode == "floor" && is_float4, "round_mode must be ",
+               is_hifloat8 ? "'round' or 'hybrid'"
+               : is_float4 ? "'rint', 'round' or 'floor'"
+                           : "'rint'",
+               " for ", dtype.name, ", but is '", round_mode, "'");
+  return Rounding::kDown;
+}
+
 Output output(c10::SymIntArrayRef shape, const Dtype& dtype) {
   Output result = Output::tensor(shape, dtype.stored());
   if (const int64_t packing = dtype.per_element(); packing > 1) {
@@ -121,8 +144,11 @@ Tensor unpack(const Tensor& bytes, int bits) {
 
 Tensor encode(const Tensor& values, const Dtype& dtype, Rounding rounding) {
   if (dtype.bits > 8 && at::isFloatingType(dtype.torch)) return values.to(dtype.torch);
-  if (dtype.name == "hifloat8")
-    return hifloat8::encode(as_float(values), hifloat8::Rounding::kTiesAway, /*saturate=*/true);
+  if (dtype.name == "hifloat8") {
+    const auto own =
+        rounding == Rounding::kHybrid ? hifloat8::Rounding::kHybrid : hifloat8::Rounding::kTiesAway;
+    return hifloat8::encode(as_float(values), own, /*saturate=*/true);
+  }
   const double top = largest(dtype);
   if (dtype.name.starts_with("float")) {
     const Tensor within = values.clamp(-top, top);

@@ -26,9 +26,15 @@ Output output(c10::SymIntArrayRef shape, const Dtype& dtype);
 at::Tensor pack(const at::Tensor& codes, int bits);
 at::Tensor unpack(const at::Tensor& bytes, int bits);
 
-enum class Rounding { kTiesToEven, kTiesAway, kDown };
+// int4 in tensors of int8 or uint8, two to an element.
+const Dtype& int4_in(at::ScalarType byte);
 
-// Rounds and saturates. Only floats of 4 bits have a choice of rounding.
+enum class Rounding { kTiesToEven, kTiesAway, kDown, kHybrid };
+
+// What a `round_mode` means. It throws for one that a card lacks for this dtype.
+Rounding rounding_of(std::string_view round_mode, const Dtype& dtype);
+
+// Rounds and saturates. Only HiFloat8 and floats of 4 bits have a choice of rounding.
 at::Tensor encode(const at::Tensor& values, const Dtype& dtype, Rounding rounding = Rounding::kTiesToEven);
 
 // In float32. An int64 is a scale that pack_scale() made. Never write to the result.

@@ -11,6 +11,11 @@ at::Tensor best_of(const at::Tensor& scores, int64_t count) {
   return scores.argsort(/*stable=*/true, -1, /*descending=*/true).narrow(-1, 0, count);
 }
 
+at::Tensor best_groups(const at::Tensor& scores, int64_t kept, int64_t summed) {
+  const at::Tensor merits = std::get<0>(as_float(scores).topk(summed)).sum(-1);
+  return merits.new_zeros(merits.sizes(), at::kBool).scatter_(1, best_of(merits, kept), 1);
+}
+
 void ExpertChoice::check() const {
   const c10::SymInt experts = x.sym_size(1);
   ANYPU_EXPECT(experts <= 2048, "x can have at most 2048 experts, but has ", experts);
@@ -23,17 +28,16 @@ void ExpertChoice::check() const {
                experts / groups * kept_groups, " experts of the kept groups, but is ", k);
 }
 
-std::vector<at::Tensor> ExpertChoice::results() const {
+std::vector<at::Tensor> ExpertChoice::results(at::Tensor experts) const {
   const at::Tensor probabilities = is_sigmoid ? as_float(x).sigmoid() : as_float(x).softmax(-1);
   at::Tensor scores = bias.defined() ? probabilities + bias : probabilities;
   if (kept_groups < groups) {
     const at::Tensor grouped = scores.unflatten(1, {groups, x.size(1) / groups});
-    const at::Tensor merits = std::get<0>(grouped.topk(sums_two ? 2 : 1)).sum(-1);
-    const at::Tensor dropped =
-        merits.new_ones(merits.sizes(), at::kBool).scatter_(1, best_of(merits, kept_groups), 0);
+    const at::Tensor dropped = best_groups(grouped, kept_groups, sums_two ? 2 : 1).logical_not_();
     scores = grouped.masked_fill(dropped.unsqueeze(-1), -INFINITY).flatten(1);
   }
-  const at::Tensor experts = best_of(scores, k), weights = probabilities.gather(1, experts);
+  if (!experts.defined()) experts = best_of(scores, k);
+  const at::Tensor weights = probabilities.gather(1, experts);
   if (normalizes) weights.div_(weights.sum(1, /*keepdim=*/true) + epsilon);
   return {weights * factor, experts, probabilities};
 }

@@ -9,6 +9,10 @@ namespace anypu::vendor_ops {
 // The places of the largest scores in each row, from the largest down. A tie goes to the lower index.
 at::Tensor best_of(const at::Tensor& scores, int64_t count);
 
+// True for the `kept` best of the groups in each row of [tokens, groups, experts]. A group counts its
+// `summed` best scores.
+at::Tensor best_groups(const at::Tensor& scores, int64_t kept, int64_t summed);
+
 // Picks each token's experts from its logits, first among groups of experts and then within the best groups.
 struct ExpertChoice {
   template <typename Arguments>
@@ -25,8 +29,8 @@ struct ExpertChoice {
         epsilon(a.eps) {}
 
   void check() const;
-  // The weights, the experts, and all experts' probabilities.
-  std::vector<at::Tensor> results() const;
+  // The weights, the experts, and all experts' probabilities. The experts may be given.
+  std::vector<at::Tensor> results(at::Tensor experts = {}) const;
 
   at::Tensor x, bias;
   int64_t k, kept_groups, groups;

@@ -1,6 +1,8 @@
 #include "vendor_ops/cores/gates.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/gelu.h>
 #include <c10/core/WrapDimMinimal.h>
 
 #include "vendor_ops/cores/expectations.h"
@@ -8,6 +10,15 @@
 #include "vendor_ops/framework/checks.h"
 
 namespace anypu::vendor_ops {
+
+at::Tensor activated(const at::Tensor& x, FusedActivation activation) {
+  using enum FusedActivation;
+  if (activation == kNone) return x;
+  if (activation == kRelu) return x.relu();
+  if (activation == kTanhGelu || activation == kErfGelu)
+    return at::gelu(x, activation == kTanhGelu ? "tanh" : "none");
+  return (x * (activation == kFastGelu ? 1.702 : 1)).sigmoid_().mul_(x);
+}
 
 Gate Gate::of_mode(int64_t mode, bool activates_left, double limit, double alpha, double bias) {
   if (mode == 0) return {.activates_left = activates_left};
@@ -32,6 +43,17 @@ at::Tensor Gate::operator()(const at::Tensor& x) const {
   const at::Tensor a = limit > 0 ? part(true).clamp_max(limit) : part(true);
   const at::Tensor b = limit > 0 ? part(false).clamp(-limit, limit) : part(false);
   return (a * alpha).sigmoid_().mul_(a).mul_(b + bias);
+}
+
+at::Tensor Gate::gradient(const at::Tensor& x, const at::Tensor& grad) const {
+  const std::vector<at::Tensor> halves = as_float(x).tensor_split(2, dim);
+  const double bound = limit > 0 ? limit : INFINITY;
+  const at::Tensor a = halves[activates_left ? 0 : 1].clamp_max(bound);
+  const at::Tensor b = halves[activates_left ? 1 : 0].clamp(-bound, bound), opening = (a * alpha).sigmoid_();
+  const at::Tensor to_a =
+      (grad * (b + bias) * opening * (1 + alpha * a * (1 - opening))).masked_fill_(a >= bound, 0);
+  const at::Tensor to_b = (grad * a * opening).masked_fill_(b.abs() >= bound, 0);
+  return at::cat({activates_left ? to_a : to_b, activates_left ? to_b : to_a}, dim);
 }
 
 Outputs Requantization::outputs() const {
@@ -71,10 +93,11 @@ std::vector<at::Tensor> Requantization::results() const {
   const at::Tensor gated = gate(values);
   gated.slice(0, rows_in(groups)).zero_();
   const auto [quantized, scales] =
-      is_dynamic ? quantization::by_rows(gated * by_row(quant_scale, 1), dtype)
-                 : quantization::Quantized{quantization::by_scale(gated, by_row(quant_scale, 1),
-                                                                  by_row(quant_offset, 0), true, dtype),
-                                           gated.new_zeros({count})};
+      is_dynamic
+          ? quantization::by_rows(gated * by_row(quant_scale, 1), dtype, 0, rounding)
+          : quantization::Quantized{quantization::by_scale(gated, by_row(quant_scale, 1),
+                                                           by_row(quant_offset, 0), true, dtype, rounding),
+                                    gated.new_zeros({count})};
   const c10::IntArrayRef rows = x.sizes().slice(0, x.dim() - 1);
   return {quantized.unflatten(0, rows), scales.reshape(rows)};
 }

@@ -5,6 +5,11 @@
 // SwiGLU and its variants, alone and between quantized products.
 namespace anypu::vendor_ops {
 
+// The numbers are those of `act_type`.
+enum class FusedActivation : int64_t { kNone, kRelu, kTanhGelu, kErfGelu, kFastGelu, kSilu };
+
+at::Tensor activated(const at::Tensor& x, FusedActivation activation);
+
 // a * sigmoid(alpha * a) * (b + bias), where a and b are the halves of a dimension, or its even and odd
 // places.
 struct Gate {
@@ -14,6 +19,8 @@ struct Gate {
   c10::SymDimVector shape_for(c10::SymIntArrayRef shape) const;
   // In float32.
   at::Tensor operator()(const at::Tensor& x) const;
+  // That of x, for a gate of halves. A value at the limit gets none.
+  at::Tensor gradient(const at::Tensor& x, const at::Tensor& grad) const;
 
   bool is_interleaved = false;
   // Which half is a. The even places always are.
@@ -52,6 +59,7 @@ struct Requantization {
   bool is_dynamic;
   Gate gate;
   const Dtype& dtype;
+  codes::Rounding rounding = {};
 };
 
 }  // namespace anypu::vendor_ops

@@ -32,6 +32,11 @@ Tensor sort_by_expert(const Tensor& experts) {
   return experts.flatten().argsort(/*stable=*/true, 0, /*descending=*/false);
 }
 
+Tensor order_by_expert(const Tensor& counts) {
+  const Tensor runs = at::arange(counts.size(1), counts.options()).repeat({counts.size(0)});
+  return sort_by_expert(runs.repeat_interleave(counts.flatten()));
+}
+
 Tensor tokens_of(const Tensor& tokens, const Tensor& choices, int64_t choices_per_token) {
   return tokens.index_select(0, choices.floor_divide(std::max<int64_t>(1, choices_per_token)));
 }

@@ -8,6 +8,9 @@ namespace anypu::vendor_ops::routing {
 // The choices in the order of their experts. Those of one expert keep their order.
 at::Tensor sort_by_expert(const at::Tensor& experts);
 
+// Rows arrive by sender, and `counts` is [senders, experts]. These are their places, in the order by expert.
+at::Tensor order_by_expert(const at::Tensor& counts);
+
 // The rows of the tokens that made these choices.
 at::Tensor tokens_of(const at::Tensor& tokens, const at::Tensor& choices, int64_t choices_per_token);
 

@@ -1,5 +1,6 @@
 #include "vendor_ops/cores/token_expansion.h"
 
+#include <algorithm>
 #include <limits>
 
 #include <ATen/TensorOperators.h>
@@ -14,7 +15,62 @@ namespace {
 
 constexpr int64_t kMaxExperts = 10240;
 enum CountForm : int64_t { kRunningTotals, kCounts, kExpertAndCount };
-enum QuantMode : int64_t { kUnquantized = -1, kStatic, kDynamic, kMxE5m2, kMxE4m3, kMxE2m1 = 9 };
+constexpr int64_t kUnquantized = -1;
+constexpr double kLeastTokenPeak = 1e-4;
+
+// What a `quant_mode` means.
+struct TokenScaling {
+  enum Kind { kCast, kGiven, kByTokens, kMicroscaled, kPairsOfBlocks, kPowersForBlocks };
+
+  const Dtype& dtype() const { return name == "int4" ? codes::int4_in(at::kByte) : *find_dtype(name); }
+
+  int64_t mode;
+  Kind kind;
+  std::string_view name;
+  double least_peak = 0;
+};
+
+const TokenScaling& token_scaling(int64_t mode) {
+  using enum TokenScaling::Kind;
+  static constexpr TokenScaling kModes[] = {{0, kGiven, "int8"},
+                                            {1, kByTokens, "int8"},
+                                            {2, kMicroscaled, "float8_e5m2"},
+                                            {3, kMicroscaled, "float8_e4m3fn"},
+                                            {4, kPowersForBlocks, "float8_e5m2"},
+                                            {5, kPowersForBlocks, "float8_e4m3fn"},
+                                            {6, kCast, "hifloat8"},
+                                            {7, kGiven, "hifloat8"},
+                                            {8, kByTokens, "hifloat8"},
+                                            {9, kMicroscaled, "float4_e2m1fn_x2"},
+                                            {11, kPairsOfBlocks, "float8_e5m2"},
+                                            {12, kPairsOfBlocks, "float8_e4m3fn"},
+                                            {13, kByTokens, "int4"},
+                                            {14, kPowersForBlocks, "float8_e5m2", kLeastTokenPeak},
+                                            {15, kPowersForBlocks, "float8_e4m3fn", kLeastTokenPeak},
+                                            {16, kMicroscaled, "float8_e5m2", kLeastTokenPeak},
+                                            {17, kMicroscaled, "float8_e4m3fn", kLeastTokenPeak}};
+  const TokenScaling* found = std::ranges::find(kModes, mode, &TokenScaling::mode);
+  ANYPU_EXPECT(found != std::end(kModes), "quant_mode must be from -1 to 9 or from 11 to 17, but is ", mode);
+  return *found;
+}
+
+quantization::Quantized scaled_by_blocks(const at::Tensor& rows, const TokenScaling& scaling) {
+  const Dtype& dtype = scaling.dtype();
+  if (scaling.kind == TokenScaling::kMicroscaled) {
+    quantization::Microscaling microscaling(dtype, "rint", dtype.bits == 8 ? 1 : 0);
+    microscaling.least_peak = scaling.least_peak;
+    microscaling.truncates_peak = rows.scalar_type() == at::kHalf;
+    const auto [values, exponents] = microscaling(rows);
+    return {values, dtype.bits == 8 ? exponents.flatten(1) : exponents};
+  }
+  const bool in_pairs = scaling.kind == TokenScaling::kPairsOfBlocks;
+  const auto [values, scales] = quantization::BlockScaling{
+      .dtype = dtype, .least_peak = scaling.least_peak, .rounds_up_to_power = !in_pairs}(rows);
+  if (!in_pairs) return {values, scales};
+  const at::Tensor pairs = scales.new_zeros({scales.size(0), (scales.size(1) + 1) / 2, 2});
+  pairs.flatten(1).narrow(1, 0, scales.size(1)).copy_(scales);
+  return {values, pairs};
+}
 
 }  // namespace
 
@@ -28,20 +84,11 @@ void TokenExpansion::read_range(c10::IntArrayRef range) {
   counted = expert_num > 0 || !range.empty() ? end - start : 0;
 }
 
-const Dtype* TokenExpansion::quantized_dtype() const {
-  if (quant_mode == kStatic || quant_mode == kDynamic) return find_dtype("int8");
-  if (quant_mode == kMxE5m2) return find_dtype("float8_e5m2");
-  if (quant_mode == kMxE4m3) return find_dtype("float8_e4m3fn");
-  ANYPU_EXPECT_SUPPORTED(quant_mode == kMxE2m1, "quant_mode ", quant_mode,
-                         " is not supported: anypu has the modes -1 to 3, and 9");
-  return find_dtype("float4_e2m1fn_x2");
-}
-
 std::pair<Output, Output> TokenExpansion::row_outputs() const {
   const c10::SymInt tokens = x.sym_size(0), width = x.sym_size(1);
   const Output one_scale = Output::tensor({1}, at::kFloat);
   const Dtype& held = codes::held_by("x", x, quant_mode == kUnquantized ? x_dtype : std::nullopt);
-  ANYPU_EXPECT(!offset.defined() || quant_mode == kStatic, "offset is for quant_mode=0");
+  ANYPU_EXPECT(!offset.defined() || quant_mode == 0, "offset is for quant_mode=0");
   if (quant_mode == kUnquantized) {
     const Output same = Output::tensor({1, width}, x.scalar_type());
     if (!scale.defined() || held.bits > 8 || !held.name.starts_with("float")) {
@@ -54,21 +101,31 @@ std::pair<Output, Output> TokenExpansion::row_outputs() const {
     return {same, pairs};
   }
 
-  const Dtype& dtype = *quantized_dtype();
-  const Output values = codes::output({1, width}, dtype);
+  const TokenScaling& scaling = token_scaling(quant_mode);
+  const Output values = codes::output({1, width}, scaling.dtype());
   ANYPU_EXPECT_OR(kType, held.bits > 8, "to be quantized, x must be float16, bfloat16 or float32");
-  if (quant_mode == kStatic) {
-    ANYPU_EXPECT(scale.defined() && offset.defined(), "quant_mode=0 needs scale and offset");
+  ANYPU_EXPECT(quant_mode <= 1 || !capacity, "quant_mode=", quant_mode, " takes no padding");
+  ANYPU_EXPECT(quant_mode != 1 || x_dtype != find_dtype("int4")->code, "int4 needs quant_mode=13");
+  if (scaling.kind == TokenScaling::kGiven) {
+    ANYPU_EXPECT(scale.defined() && offset.defined() == (quant_mode == 0), "quant_mode=", quant_mode,
+                 " needs scale", quant_mode == 0 ? " and offset" : "");
     expect_shape("scale", scale, {{1}});
     expect_shape("offset", offset, {{1}});
-  } else if (quant_mode == kDynamic) {
-    expect_shape("scale", scale, {{end - start, width}, {1, width}});
+  } else if (scaling.name.starts_with("int")) {
+    expect_shape("scale", scale, {{quant_mode == 1 ? end - start : 1, width}, {1, width}});
   } else {
-    ANYPU_EXPECT(!scale.defined() && !capacity, "quant_mode=", quant_mode, " takes no scale and no padding");
-    const Output pairs = quantization::Microscaling(dtype).scales_of({1, width});
-    return {values, dtype.bits == 4 ? pairs : Output::tensor({1, pairs.shape[1] * 2}, at::kFloat8_e8m0fnu)};
+    ANYPU_EXPECT(!scale.defined(), "quant_mode=", quant_mode, " takes no scale");
   }
-  return {values, one_scale};
+
+  const c10::SymInt blocks = (width + 127) / 128;
+  if (scaling.kind == TokenScaling::kPowersForBlocks)
+    return {values, Output::tensor({1, blocks}, at::kFloat)};
+  if (scaling.kind == TokenScaling::kPairsOfBlocks)
+    return {values, Output::tensor({1, (blocks + 1) / 2, 2}, at::kFloat)};
+  if (scaling.kind != TokenScaling::kMicroscaled) return {values, one_scale};
+  const Output pairs = quantization::Microscaling(scaling.dtype()).scales_of({1, width});
+  return {values,
+          scaling.dtype().bits == 4 ? pairs : Output::tensor({1, pairs.shape[1] * 2}, at::kFloat8_e8m0fnu)};
 }
 
 Outputs TokenExpansion::outputs() const {
@@ -108,16 +165,19 @@ std::pair<at::Tensor, at::Tensor> TokenExpansion::rows_for(const at::Tensor& cho
     if (!scale.defined()) return {rows, {}};
     return {rows, of_tokens(scale.dim() == 1 ? as_float(scale) : codes::as_plain(scale))};
   }
-  const Dtype& dtype = *quantized_dtype();
-  if (quant_mode == kStatic) return {quantization::by_scale(rows, scale, offset, false, dtype), {}};
+  const TokenScaling& scaling = token_scaling(quant_mode);
+  const Dtype& dtype = scaling.dtype();
+  if (scaling.kind == TokenScaling::kCast) return {codes::encode(rows, dtype), {}};
+  if (scaling.kind == TokenScaling::kGiven)
+    return {quantization::by_scale(rows, scale, offset, false, dtype), {}};
   at::Tensor smoothing = scale;
   if (scale.defined() && scale.size(0) > 1)
     smoothing = scale.index_select(0, expert_idx.take(choices).to(at::kLong) - start);
   const auto [values, scales] =
-      quant_mode == kDynamic
+      scaling.kind == TokenScaling::kByTokens
           ? quantization::by_rows(scale.defined() ? as_float(rows) * smoothing : rows, dtype)
-          : quantization::Microscaling(dtype)(rows);
-  return {values, quant_mode == kMxE5m2 || quant_mode == kMxE4m3 ? scales.flatten(1) : scales};
+          : scaled_by_blocks(rows, scaling);
+  return {values, scales};
 }
 
 void TokenExpansion::compute(at::TensorList results) const {

@@ -46,7 +46,6 @@ struct TokenExpansion {
 
  private:
   void read_range(c10::IntArrayRef range);
-  const Dtype* quantized_dtype() const;
   // The tokens' values and scales, for one row of each.
   std::pair<Output, Output> row_outputs() const;
   std::pair<at::Tensor, at::Tensor> rows_for(const at::Tensor& choices) const;

@@ -3,7 +3,8 @@
 #include "npu/device/formats.h"
 #include "npu/kernels/executor.h"
 #include "npu/rules/arguments.h"
-#include "vendor_ops/cores/products.h"
+#include "vendor_ops/cores/gates.h"
+#include "vendor_ops/moe/inner_groups.h"
 #include "vendor_ops/moe/schemas.h"
 
 namespace anypu::vendor_ops {
@@ -40,6 +41,7 @@ struct GroupedMatmul {
         one_output(a.split_item >= 2),
         type(a.group_type.value_or(list.isNone() ? kUngrouped : kAlongRows)),
         list_type(one_output ? a.group_list_type.value_or(kTotals) : kTotals),
+        activation(static_cast<FusedActivation>(a.act_type.value_or(0))),
         right("weight", weight, code_of_weights(a)) {
     ANYPU_EXPECT(!x.empty(), "x must not be empty");
     ANYPU_EXPECT(a.scale.empty() || a.antiquant_scale.empty(),
@@ -48,12 +50,17 @@ struct GroupedMatmul {
                  "per_token_scale must hold one tensor for each in x");
     const NamedDtypes named = named_dtypes(a);
     for (const Tensor& part : x) left.emplace_back(Factor::kLeft, "x", part, named.x);
+    dtype = a.output_dtype ? torch_dtype(*a.output_dtype, "output_dtype") : x[0].scalar_type();
+    if (type == kAlongContraction && is_quantized()) {
+      const auto only = [](const Tensors& scales) { return scales.empty() ? Tensor() : scales[0]; };
+      inner_groups = {x[0], weight[0], only(a.per_token_scale), only(a.scale), named.x, named.weight};
+      return;
+    }
     for (size_t i = 0; i < a.per_token_scale.size(); ++i)
       left[i].scale_by("per_token_scale", a.per_token_scale[i], named.per_token_scale);
     right.scale_by("scale", a.scale, named.scale)
         .scale_by("antiquant_scale", a.antiquant_scale)
         .shift_by("antiquant_offset", a.antiquant_offset);
-    dtype = a.output_dtype ? torch_dtype(*a.output_dtype, "output_dtype") : x[0].scalar_type();
   }
 
   bool stacked() const { return right.is_stack(); }
@@ -71,8 +78,10 @@ struct GroupedMatmul {
   bool one_output;
   int64_t type;
   int64_t list_type;
+  FusedActivation activation;
   std::vector<Factor> left;
   GroupFactors right;
+  std::optional<InnerGroups> inner_groups;
   at::ScalarType dtype;
 };
 
@@ -128,11 +137,16 @@ void check_factors(const GroupedMatmul& matmul) {
 void check_dtypes(const GroupedMatmul& matmul) {
   const Factor &x = matmul.left[0], &weight = matmul.right.all[0];
   products::check_dtypes(x, weight);
+  ANYPU_EXPECT_SUPPORTED(matmul.activation == FusedActivation::kNone ||
+                             (x.dtype().name == "int8" && at::isFloatingType(matmul.dtype)),
+                         "act_type is supported only for x of int8 and a result of floats");
   if (!matmul.is_quantized()) return;
-  ANYPU_EXPECT_SUPPORTED(matmul.type != kAlongContraction,
-                         "group_type=2 is not supported for quantized factors");
   codes::named("output_dtype", static_cast<int64_t>(matmul.dtype),
                x.is_integer() ? "int8|float16|bfloat16|int32" : "float16|bfloat16|float32");
+  if (matmul.inner_groups) {
+    matmul.inner_groups->shape(matmul.listed_groups());
+    return;
+  }
   ANYPU_EXPECT(weight.has_scale() || matmul.dtype == at::kInt,
                "a quantized weight needs scale or antiquant_scale, unless the result is int32");
   ANYPU_EXPECT(!products::is_split_product(x, weight) || !matmul.bias.empty(), "int8 by int4 needs a bias");
@@ -182,9 +196,14 @@ void multiply_into(const Tensor& output, const Tensor& x, const Tensor& weight, 
 
 void multiply_groups(const GroupedMatmul& matmul, Results outputs) {
   if (matmul.type == kAlongContraction) {
-    for (const auto [index, begin, size] : groups_of(matmul)) {
-      multiply_into(outputs[0][index], matmul.x[0].narrow(1, begin, size),
-                    matmul.weight[0].narrow(0, begin, size), {});
+    for (const RowGroup& group : groups_of(matmul)) {
+      const auto [index, begin, size] = group;
+      if (matmul.inner_groups) {
+        outputs[0][index].copy_(matmul.inner_groups->product(group));
+      } else {
+        multiply_into(outputs[0][index], matmul.x[0].narrow(1, begin, size),
+                      matmul.weight[0].narrow(0, begin, size), {});
+      }
     }
     return;
   }
@@ -198,7 +217,8 @@ void multiply_groups(const GroupedMatmul& matmul, Results outputs) {
                     matmul.right.part_of(matmul.weight, group), bias);
     } else if (size > 0) {
       const Factor x = matmul.splits_x() ? matmul.left[0].rows(begin, size) : matmul.left[part];
-      output.copy_(codes::encode(products::multiply(x, matmul.right[group], bias, matmul.dtype),
+      const Tensor product = products::multiply(x, matmul.right[group], bias, matmul.dtype);
+      output.copy_(codes::encode(activated(product, matmul.activation),
                                  *find_dtype(static_cast<int64_t>(matmul.dtype))));
     }
   };
@@ -250,9 +270,9 @@ Operator<Arguments> grouped_matmul(const char* contract) {
           .compute = [](const Arguments& a, Results out) { multiply_groups(GroupedMatmul(a), out); }};
 }
 
-#define ANYPU_GROUPED_MATMUL_CONTRACT                                                             \
-  "unsupported('anypu lacks offsets of results and fused activations': offset, activation_input," \
-  "activation_quant_scale, activation_quant_offset, act_type),"                                   \
+#define ANYPU_GROUPED_MATMUL_CONTRACT                                            \
+  "unsupported('the manual rules it out': offset, activation_input,"             \
+  "activation_quant_scale, activation_quant_offset), act_type = 0|1|2|4|5|None," \
   "x: x, weight: weight, split_item = 0|1|2|3|None,"
 
 const Define<NpuGroupedMatmul> kGroupedMatmul(

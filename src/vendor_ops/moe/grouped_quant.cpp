@@ -1,17 +1,72 @@
-// Products by groups that quantize their input or their result.
+// Quantized products by groups, with a step before or after.
 
 #include "npu/device/formats.h"
 #include "vendor_ops/cores/expectations.h"
 #include "vendor_ops/cores/gates.h"
-#include "vendor_ops/cores/products.h"
+#include "vendor_ops/moe/inner_groups.h"
 #include "vendor_ops/moe/schemas.h"
 
 namespace anypu::vendor_ops {
 namespace {
 
+// A program may view a weight in FRACTAL_NZ as [experts, columns / 32, rows / 16, 16, 32], which is how a
+// card stores it. Here its bytes are still those of the matrices.
+Tensor matrices_of(const Tensor& weight) {
+  if (weight.dim() != 5) return weight;
+  return weight.view_symint(
+      {weight.sym_size(0), weight.sym_size(2) * weight.sym_size(3), weight.sym_size(1) * weight.sym_size(4)});
+}
+
+Tensors matrices_of(Tensors weights) {
+  for (Tensor& weight : weights) weight = matrices_of(weight);
+  return weights;
+}
+
+void expect_view_of_matrices(const Tensor& weight) {
+  if (weight.dim() != 5 || is_abstract(weight)) return;
+  ANYPU_EXPECT_SUPPORTED(weight.is_view() && weight._base().dim() == 3 && weight.is_contiguous(),
+                         "a weight of 5 dimensions is supported only as a view of [experts, rows, columns]");
+  ANYPU_EXPECT_SUPPORTED(npu::private_format_of(weight),
+                         "a weight in tiles of its own is not supported: cast it to FRACTAL_NZ");
+}
+
+Facts layout_of_weight(const Tensor& weight) {
+  return {{"weight_is_plain", fact(!is_abstract(weight) && !npu::private_format_of(weight))}};
+}
+
+std::pair<Factor, GroupFactors> factors_of(const NpuGroupedMatmulSwigluQuant& a) {
+  return {Factor(Factor::kLeft, "x", a.x).scale_by("x_scale", a.x_scale),
+          GroupFactors("weight", matrices_of(a.weight)).scale_by("weight_scale", a.weight_scale)};
+}
+
+const Define<NpuGroupedMatmulSwigluQuant> kFirstGroupedMatmulSwigluQuant({
+    .contract =
+        R"(x: int8[rows, inner], weight: int8|int32, weight_scale: float|int64|uint64, x_scale: float32[rows],
+                   group_list: int64, bias: float32, unsupported('the kernel reserves it': offset))",
+    .prepare = [](const auto& a) -> Outputs {
+      expect_view_of_matrices(a.weight);
+      const auto [x, weights] = factors_of(a);
+      const c10::SymDimVector shape = Gate().shape_for(products::shape_of(x, weights, a.group_list));
+      ANYPU_EXPECT(weights.is_stack(), "weight must hold a matrix for each expert");
+      ANYPU_EXPECT(a.bias.defined() == products::is_split_product(x, weights.all[0]),
+                   "int8 by int4 needs a bias, and int8 by int8 takes none");
+      expect_shape("bias", a.bias, {{weights.count(), weights.all[0].outer()}});
+      return {Output::tensor(shape, at::kChar), Output::tensor({shape[0]}, at::kFloat),
+              Output::tensor({}, at::kFloat)};
+    },
+    .facts = [](const auto& a) { return layout_of_weight(a.weight); },
+    .reference = [](const auto& a) -> Tensors {
+      const auto [x, weights] = factors_of(a);
+      const RowGroups groups = read_groups("group_list", a.group_list, kTotals, a.x.size(0));
+      const auto [values, scales] =
+          quantization::by_rows(Gate()(products::multiply(x, weights, a.bias, groups)), *find_dtype("int8"));
+      return {values, scales, scales.new_zeros({})};
+    },
+});
+
 struct GatedProduct {
   explicit GatedProduct(const NpuGroupedMatmulSwigluQuantV2& a)
-      : x(Factor::kLeft, "x", a.x, a.x_dtype), weights("weight", a.weight, a.weight_dtype) {
+      : x(Factor::kLeft, "x", a.x, a.x_dtype), weights("weight", matrices_of(a.weight), a.weight_dtype) {
     x.scale_by("x_scale", a.x_scale, a.x_scale_dtype);
     weights.scale_by("weight_scale", a.weight_scale, a.weight_scale_dtype);
     // The manual's 0 for int8 is PyTorch's uint8.
@@ -26,8 +81,7 @@ struct GatedProduct {
 };
 
 Outputs prepare_gated_product(const NpuGroupedMatmulSwigluQuantV2& a) {
-  ANYPU_EXPECT_SUPPORTED(a.weight.empty() || a.weight[0].dim() != 5,
-                         "a weight in tiles of its own is not supported: pass [experts, rows, columns]");
+  for (const Tensor& weight : a.weight) expect_view_of_matrices(weight);
   const auto [x, weights, dtype] = GatedProduct(a);
   const Factor& first = weights.all[0];
   const c10::SymDimVector shape = Gate().shape_for(products::shape_of(x, weights, a.group_list));
@@ -51,8 +105,7 @@ const Define<NpuGroupedMatmulSwigluQuantV2> kGroupedMatmulSwigluQuant({
         quant_mode = 0|2|None, group_list_type = 0|1|None, unsupported('the manual rules it out': bias))",
     .prepare = prepare_gated_product,
     .facts = [](const auto& a) -> Facts {
-      return {{"is_integer", fact(GatedProduct(a).x.is_integer())},
-              {"weight_is_plain", fact(!is_abstract(a.weight[0]) && !npu::private_format_of(a.weight[0]))}};
+      return {{"is_integer", fact(GatedProduct(a).x.is_integer())}, layout_of_weight(a.weight[0])[0]};
     },
     .compute =
         [](const auto& a, Results out) {
@@ -92,6 +145,94 @@ const Define<NpuQuantGroupedMatmulDequant> kQuantGroupedMatmulDequant({
           GroupFactors("quantized_weight", a.quantized_weight.mT()).scale_by("weight_scale", a.weight_scale),
           {}, read_groups("group_list", a.group_list, kTotals, x.size(0)))};
     },
+});
+
+std::pair<Factor, GroupFactors> factors_of(const NpuGroupedMatmulFinalizeRouting& a) {
+  return {Factor(Factor::kLeft, "x", a.x, a.x_dtype)
+              .scale_by("pertoken_scale", a.pertoken_scale, a.pertoken_scale_dtype),
+          GroupFactors("w", a.w, a.w_dtype).scale_by("scale", a.scale, a.scale_dtype)};
+}
+
+Outputs prepare_finalized_product(const NpuGroupedMatmulFinalizeRouting& a) {
+  const auto [x, weights] = factors_of(a);
+  const c10::SymDimVector shape = products::shape_of(x, weights, a.group_list);
+  const bool is_split = products::is_split_product(x, weights.all[0]);
+  const c10::SymInt tokens = a.output_bs.value_or(0) == 0 ? shape[0] : *a.output_bs;
+  const int64_t first = a.shared_input_offset.value_or(0);
+  ANYPU_EXPECT(tokens >= 0, "output_bs cannot be negative");
+  ANYPU_EXPECT(!is_split || a.bias.defined(), "int8 by int4 needs a bias");
+  ANYPU_EXPECT(is_split || !a.offset.defined(), "offset is for int8 by int4");
+  expect_shape("bias", a.bias, {{weights.count(), shape[1]}});
+  expect_shape("offset", a.offset, {{weights.count(), 1, shape[1]}});
+  if (a.shared_input.defined()) {
+    expect_shape("shared_input", a.shared_input, {{a.shared_input.sym_size(0), shape[1]}});
+    ANYPU_EXPECT(first >= 0 && a.shared_input.sym_size(0) + first <= tokens, "the ",
+                 a.shared_input.sym_size(0), " rows of shared_input, from row ", first,
+                 ", do not lie within the ", tokens, " of the result");
+  }
+  return {Output::tensor({tokens, shape[1]}, at::kFloat)};
+}
+
+void finalize_product(const NpuGroupedMatmulFinalizeRouting& a, Results out) {
+  const auto [x, weights] = factors_of(a);
+  const int64_t rows = a.x.size(0);
+  const RowGroups groups = read_groups("group_list", a.group_list, a.group_list_type.value_or(kSizes), rows);
+  const Tensor product = products::multiply(x, weights, a.bias, groups);
+  if (a.offset.defined()) {
+    const Tensor sums = as_float(a.x).sum(1, /*keepdim=*/true);
+    product.addcmul_(x.has_scale() ? sums * x.outer_scales() : sums, for_each_row(a.offset, groups, rows));
+  }
+  if (a.logit.defined()) product.mul_(a.logit.unsqueeze(1));
+  const Tensor tokens = a.row_index.narrow(0, 0, rows_in(groups));
+  expect_within("row_index", tokens, 0, out[0].size(0));
+  out[0].zero_().index_add_(0, tokens, product.narrow(0, 0, tokens.size(0)));
+  if (!a.shared_input.defined()) return;
+  out[0]
+      .narrow(0, a.shared_input_offset.value_or(0), a.shared_input.size(0))
+      .add_(as_float(a.shared_input), a.shared_input_weight.value_or(1));
+}
+
+// Adds each row of the product, with its weight, to that of its token.
+const Define<NpuGroupedMatmulFinalizeRouting> kGroupedMatmulFinalizeRouting({
+    .contract = R"(
+        x: any[rows, inner], w: any[groups, first, second], group_list: int64, scale = given, bias: float32|bfloat16,
+        offset: float32, shared_input: bfloat16[shared, width], logit: float32[rows], row_index = given,
+        row_index: index[rows], dtype: float32, group_list_type = 1|0|None)",
+    .prepare = prepare_finalized_product,
+    .compute = finalize_product,
+});
+
+template <typename Arguments>
+InnerGroups inner_groups_of(const Arguments& a) {
+  return {a.x1, a.x2, a.x1_scale, a.x2_scale, a.x1_dtype, a.x2_dtype};
+}
+
+template <typename Arguments>
+void check_added_groups(const Arguments& a, Sizes& sizes) {
+  ANYPU_EXPECT(a.call.argument("group_sizes").isNone(), "the vendor's wrapper takes no group_sizes");
+  expect_shape("input", a.input, {inner_groups_of(a).shape(sizes["groups"])});
+}
+
+template <typename Arguments>
+void add_groups(const Arguments& a, const Tensor& sums) {
+  for (const RowGroup& group :
+       read_groups("group_list", a.group_list, a.group_list_type.value_or(kTotals), a.x2.size(0)))
+    sums[group.index].add_(inner_groups_of(a).product(group));
+}
+
+#define ANYPU_ADDED_GROUPS_CONTRACT \
+  "input: float32[+sums], group_list: int64[groups], group_list_type = 0|1|None"
+
+const Define<NpuAddQuantGmm> kAddQuantGmm({
+    .contract = ANYPU_ADDED_GROUPS_CONTRACT "-> like(input)",
+    .check = check_added_groups<NpuAddQuantGmm>,
+    .compute = [](const auto& a, Results out) { add_groups(a, out[0].copy_(a.input)); },
+});
+
+const Define<NpuAddQuantGmmInPlace> kAddQuantGmmInPlace({
+    .contract = ANYPU_ADDED_GROUPS_CONTRACT,
+    .check = check_added_groups<NpuAddQuantGmmInPlace>,
+    .compute = [](const auto& a, Results) { add_groups(a, a.input); },
 });
 
 }  // namespace

@@ -1,42 +1,15 @@
-// Choosing experts, sending tokens to their rows, and summing the rows.
+// Sending tokens to their experts' rows, and summing the rows.
 
 #include <ATen/ops/arange.h>
 
 #include "vendor_ops/cores/expectations.h"
-#include "vendor_ops/cores/expert_choice.h"
 #include "vendor_ops/cores/routing.h"
+#include "vendor_ops/cores/row_groups.h"
 #include "vendor_ops/cores/token_expansion.h"
 #include "vendor_ops/moe/schemas.h"
 
 namespace anypu::vendor_ops {
 namespace {
-
-const Define<NpuMoeGatingTopK> kGatingTopK({
-    .contract = R"(
-        x: float[tokens, experts], bias: x[experts], group_select_mode = 0|1, renorm = 0|1, norm_type = 0|1,
-        unsupported('anypu lacks the choice by a table': input_ids, tid2eid)
-        -> x[tokens, k], int32[tokens, k], float32[tokens, experts])",
-    .check = [](const auto& a, Sizes&) { ExpertChoice(a, a.bias).check(); },
-    .reference = [](const auto& a) { return ExpertChoice(a, a.bias).results(); },
-});
-
-const Define<NpuMoeGatingTopKSoftmax> kGatingTopKSoftmax({
-    .contract = R"(x: float[+tokens, experts], finished: bool[*tokens]
-                   -> x[*tokens, k], int32[*tokens, k], int32[*tokens, k])",
-    .check =
-        [](const auto& a, Sizes& sizes) {
-          ANYPU_EXPECT(a.x.dim() <= 3, "x must have 2 or 3 dimensions, but has ", a.x.dim());
-          ANYPU_EXPECT(a.k <= 1024 && sizes["experts"] >= a.k, "k can be at most 1024 and the ",
-                       sizes["experts"], " experts, but is ", a.k);
-        },
-    .reference = [](const auto& a) -> Tensors {
-      const Tensor probabilities = as_float(a.x).softmax(-1), experts = best_of(probabilities, a.k);
-      const Tensor places = at::arange(experts.numel(), experts.options());
-      return {probabilities.gather(-1, experts),
-              a.finished.defined() ? experts.masked_fill(a.finished.unsqueeze(-1), a.x.size(-1)) : experts,
-              places.view(experts.movedim(-1, 0).sizes()).movedim(0, -1)};
-    },
-});
 
 const Define<NpuMoeInitRouting> kInitRouting({
     .contract = R"(x: float[tokens, width], row_idx: int32[tokens, choices], expert_idx: like(row_idx)
@@ -60,6 +33,83 @@ const Define<NpuMoeInitRoutingV2> kInitRoutingV2({
     .contract = TokenExpansion::kContract,
     .prepare = [](const auto& a) { return TokenExpansion(a, a.x_dtype).outputs(); },
     .compute = [](const auto& a, Results out) { TokenExpansion(a, a.x_dtype).compute(out); },
+});
+
+// The older operator counts in int32, and returns nothing for what a call does not ask for.
+TokenExpansion expansion_of(const NpuMoeInitRoutingQuant& a) {
+  struct {
+    Tensor x, expert_idx, scale, offset;
+    int64_t active_num, drop_pad_mode, expert_capacity, expert_num, quant_mode, expert_tokens_num_type;
+    bool expert_tokens_num_flag;
+    int64_t row_idx_type = 0;
+    std::vector<int64_t> active_expert_range;
+  } renamed{a.x,
+            a.expert_idx,
+            a.scale,
+            a.offset,
+            a.active_num,
+            a.drop_pad_mode,
+            a.expert_capacity,
+            a.expert_num,
+            a.quant_mode,
+            a.drop_pad_mode == 0 && a.expert_tokens_num_mode == 1 ? kTotals : kSizes,
+            a.drop_pad_mode == 0 ? a.expert_tokens_num_mode > 0 : a.expert_tokens_before_capacity_flag};
+  return TokenExpansion(renamed);
+}
+
+const Define<NpuMoeInitRoutingQuant> kInitRoutingQuant({
+    .contract =
+        R"(x: float[tokens, width], expert_idx: int32[tokens, choices], scale: float32, offset: float32,
+                   drop_pad_mode = 0|1, expert_tokens_num_mode = 0|1|2, quant_mode = 1|0)",
+    .prepare = [](const auto& a) -> Outputs {
+      const TokenExpansion expansion = expansion_of(a);
+      const Outputs all = expansion.outputs();
+      const Output none = Output::known(Tensor());
+      const Output counts = expansion.must_count ? Output::tensor({a.expert_num}, at::kInt) : none;
+      return {all[0], all[1], expansion.capacity ? none : counts, expansion.capacity ? counts : none,
+              a.quant_mode == 1 ? all[3] : none};
+    },
+    .compute =
+        [](const auto& a, Results out) {
+          const TokenExpansion expansion = expansion_of(a);
+          const auto or_scratch = [&](const Tensor& result, int64_t length) {
+            return result.defined() ? result : a.x.new_empty({length}, at::kFloat);
+          };
+          expansion.compute({out[0], out[1], or_scratch(out[expansion.capacity ? 3 : 2], expansion.counted),
+                             or_scratch(out[4], out[0].flatten(0, -2).size(0))});
+        },
+});
+
+// From the order by sender, in which all_to_all delivers tokens, to that by expert.
+const Define<NpuMoeReRouting> kReRouting({
+    .contract = R"(tokens: any[rows, width], expert_token_num_per_rank: index[ranks, experts],
+                   per_token_scales: float32|uint8|float8_e8m0fnu[rows, *blocks], expert_token_num_type = 1,
+                   idx_type = 0|1, tokens_dtype: hifloat8|float4_e2m1fn_x2|float4_e1m2fn_x2)",
+    .prepare = [](const auto& a) -> Outputs {
+      const c10::SymInt rows = a.tokens.sym_size(0);
+      const Tensor& counts = a.expert_token_num_per_rank;
+      ANYPU_EXPECT_OR(kType, a.tokens.element_size() <= (a.tokens_dtype ? 1 : 2),
+                      "tokens must be of half precision or of bytes, and of bytes with tokens_dtype");
+      return {Output::tensor(a.tokens.sym_sizes(), a.tokens_dtype ? at::kByte : a.tokens.scalar_type()),
+              a.per_token_scales.defined() ? Output::like(a.per_token_scales)
+                                           : Output::tensor({rows}, at::kFloat),
+              Output::tensor({rows}, at::kInt), Output::tensor({counts.sym_size(1)}, counts.scalar_type())};
+    },
+    .compute =
+        [](const auto& a, Results out) {
+          const Tensor counts = a.expert_token_num_per_rank.to(at::kLong);
+          const int64_t rows =
+              rows_in(read_groups("expert_token_num_per_rank", counts, kSizes, a.tokens.size(0)));
+          const Tensor order = routing::order_by_expert(counts);
+          for (const Tensor& result : out) codes::as_plain(result).zero_();
+          const auto move = [&](const Tensor& from, const Tensor& to) {
+            codes::as_plain(to).narrow(0, 0, rows).copy_(codes::as_plain(from).index_select(0, order));
+          };
+          move(a.tokens, out[0]);
+          if (a.per_token_scales.defined()) move(a.per_token_scales, out[1]);
+          out[2].narrow(0, 0, rows).copy_(a.idx_type == 0 ? order : order.argsort());
+          out[3].copy_(counts.sum(0));
+        },
 });
 
 const Define<NpuMoeComputeExpertTokens> kComputeExpertTokens({

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "vendor_ops/cores/expectations.h"
 #include "vendor_ops/cores/quantization.h"
 #include "vendor_ops/quant/schemas.h"
 
@@ -12,13 +13,84 @@ struct Normed {
   Tensor values, rstd;
 };
 
+Normed normed(const Tensor& input, const Tensor& gamma, const Tensor& beta, double epsilon) {
+  const Tensor x = as_float(input).flatten(-gamma.dim());
+  const Tensor rstd = ((x * x).mean(-1, /*keepdim=*/true) + epsilon).rsqrt_();
+  const Tensor values = (x * rstd).reshape(input.sizes()).mul_(gamma);
+  return {beta.defined() ? values.add_(beta) : values, rstd};
+}
+
 template <typename Arguments>
 Normed normed(const Tensor& input, const Arguments& a) {
-  const Tensor x = as_float(input).flatten(-a.gamma.dim());
-  const Tensor rstd = ((x * x).mean(-1, /*keepdim=*/true) + a.epsilon).rsqrt_();
-  const Tensor values = (x * rstd).reshape(input.sizes()).mul_(a.gamma);
-  return {a.beta.defined() ? values.add_(a.beta) : values, rstd};
+  return normed(input, a.gamma, a.beta, a.epsilon);
 }
+
+// A norm of the last dimension, and given scales. The manual says that they multiply, but the kernel divides.
+struct StaticNorm {
+  template <typename Arguments>
+  StaticNorm(const Tensor& x, const Arguments& a, double epsilon, std::optional<int64_t> code)
+      : x(x),
+        gamma(a.gamma),
+        beta(a.beta),
+        scale(a.scale),
+        offset(a.offset),
+        epsilon(epsilon),
+        dtype(codes::named("dst_dtype", code, quantization::kDynamicDtypes)) {}
+
+  Output output() const {
+    const c10::SymInt width = x.sym_size(-1);
+    expect_shape("gamma", gamma, {{width}, {1, width}});
+    expect_shape("beta", beta, {{width}, {1, width}});
+    expect_shape("scale", scale, {{1}, {width}});
+    return codes::output(x.sym_sizes(), dtype);
+  }
+
+  // The values and the reciprocal RMS.
+  Tensors results(bool divides = true) const {
+    const auto [y, rstd] = normed(x, gamma.flatten(), beta.defined() ? beta.flatten() : beta, epsilon);
+    return {quantization::by_scale(y, scale, offset, divides, dtype), rstd};
+  }
+
+  Tensor x, gamma, beta, scale, offset;
+  double epsilon;
+  const Dtype& dtype;
+};
+
+StaticNorm norm_of(const NpuRmsNormQuant& a) { return {a.x, a, a.epsilon, a.dst_dtype}; }
+StaticNorm norm_of(const NpuRmsNormQuantV2& a) { return {a.x, a, a.epsilon, a.dst_dtype}; }
+StaticNorm norm_of(const AtbPrivateNpuQuantRmsNorm& a) { return {a.self, a, a.eps, {}}; }
+
+// Only an input with a gradient gets it.
+Output reciprocal_rms_of(const Tensor& x) {
+  Output rstd = Output::tensor(x.sym_sizes(), at::kFloat);
+  rstd.shape.back() = 1;
+  if (!x.requires_grad()) rstd.shape = {0};
+  return rstd;
+}
+
+const Define<NpuRmsNormQuant> kRmsNormQuant({
+    .contract = "x: float[*rows, width], gamma: x, beta: x, scale: x|float32[scales], offset: "
+                "int8|int32|float[scales]",
+    .prepare = [](const auto& a) -> Outputs { return {norm_of(a).output()}; },
+    .facts = [](const auto& a) -> Facts { return {{"result_dtype", std::string(norm_of(a).dtype.name)}}; },
+    .reference = [](const auto& a) { return norm_of(a).results(); },
+});
+
+const Define<NpuRmsNormQuantV2> kRmsNormQuantV2({
+    .contract = "x: float[*rows, width], gamma: x, beta: x, scale: x|float32[scales], offset: "
+                "int8|int32|float[scales]",
+    .prepare = [](const auto& a) -> Outputs { return {norm_of(a).output(), reciprocal_rms_of(a.x)}; },
+    .facts = [](const auto& a) -> Facts { return {{"result_dtype", std::string(norm_of(a).dtype.name)}}; },
+    .reference = [](const auto& a) { return norm_of(a).results(a.div_mode); },
+});
+
+const Define<AtbPrivateNpuQuantRmsNorm> kBoostedRmsNormQuant({
+    .contract =
+        R"(self: float16|bfloat16[*rows, width], gamma: self, beta: self, scale: self[1], offset: int8[1],
+                   output: int8[*rows, width])",
+    .check = [](const auto& a, Sizes&) { norm_of(a).output(); },
+    .compute = [](const auto& a, Results) { a.output.copy_(norm_of(a).results()[0]); },
+});
 
 const Dtype& target_of(const NpuAddRmsNormQuant& a) {
   return codes::named("dst_type", a.dst_type, quantization::kByteDtypes);
@@ -92,16 +164,15 @@ const Define<NpuAddRmsNormDynamicQuant> kAddRmsNormDynamicQuant({
 
 template <typename Arguments>
 quantization::Microscaling microscaling_of_norm(const Arguments& a) {
+  ANYPU_EXPECT(a.scale_alg == 0 || a.scale_alg == 1, "scale_alg must be 0 or 1, but is ", a.scale_alg);
   return {codes::named("dst_type", a.dst_type, quantization::kMicroscaledDtypes), a.round_mode, a.scale_alg};
 }
 
-// The values, the scales, and the reciprocal RMS that only an input with a gradient gets.
+// The values, the scales and the reciprocal RMS.
 Outputs microscaled_norm_of(const Tensor& x, const quantization::Microscaling& scaling) {
   ANYPU_EXPECT(x.dim() <= 7, "the input can have at most 7 dimensions, but has ", x.dim());
-  Output rstd = Output::tensor(x.sym_sizes(), at::kFloat);
-  rstd.shape.back() = 1;
-  if (!x.requires_grad()) rstd.shape = {0};
-  return {codes::output(x.sym_sizes(), scaling.dtype), scaling.scales_of(x.sym_sizes()), rstd};
+  return {codes::output(x.sym_sizes(), scaling.dtype), scaling.scales_of(x.sym_sizes()),
+          reciprocal_rms_of(x)};
 }
 
 const Define<NpuRmsNormDynamicMxQuant> kRmsNormDynamicMxQuant({

@@ -1,7 +1,9 @@
 // Quantizing by given scales and back, and the packed forms of scales and weights.
 
+#include "npu/device/formats.h"
 #include "vendor_ops/cores/expectations.h"
 #include "vendor_ops/cores/quantization.h"
+#include "vendor_ops/cores/row_groups.h"
 #include "vendor_ops/quant/schemas.h"
 
 namespace anypu::vendor_ops {
@@ -51,6 +53,38 @@ const Define<NpuQuantize> kQuantize({
       return {
           quantization::by_scale(a.input, a.scales.reshape_symint(shape), zeros, a.div_mode, target_of(a))};
     },
+});
+
+const Dtype& target_of(const NpuGroupQuant& a) { return codes::named("dst_dtype", a.dst_dtype, "int8|int4"); }
+
+const Define<NpuGroupQuant> kGroupQuant({
+    .contract =
+        "x: float[rows, width], scale: float[groups, width], group_index: index[groups], offset: scale",
+    .prepare = [](const auto& a) -> Outputs {
+      ANYPU_EXPECT(a.scale.sym_size(0) > 0, "there must be at least one group");
+      expect_shape("offset", a.offset, {{1}, {}});
+      return {codes::output(a.x.sym_sizes(), target_of(a))};
+    },
+    .reference = [](const auto& a) -> Tensors {
+      const RowGroups groups = read_groups("group_index", a.group_index, kTotals, a.x.size(0));
+      return {quantization::by_scale(a.x, for_each_row(a.scale, groups, a.x.size(0)), a.offset,
+                                     /*divides=*/false, target_of(a))};
+    },
+});
+
+// An empty zero_point stands for none.
+const Define<AtbPrivateNpuQuantizePerTensor> kBoostedQuantize({
+    .contract = "x: float16|bfloat16[*dims], scale: x[broadcast(dims)], zero_point: int8, y: int8[*dims]",
+    .check =
+        [](const auto& a, Sizes&) {
+          expect_shape("zero_point", a.zero_point, {c10::SymDimVector(a.scale.sym_sizes()), {0}});
+        },
+    .compute =
+        [](const auto& a, Results) {
+          const Tensor whole = (as_float(a.x) / a.scale).round_();
+          a.y.copy_(
+              codes::encode(a.zero_point.numel() > 0 ? whole + a.zero_point : whole, *find_dtype("int8")));
+        },
 });
 
 const Dtype& held_in(const NpuAntiQuant& a) {
@@ -109,6 +143,30 @@ const Define<NpuConvertWeightToInt4pack> kConvertWeightToInt4pack({
           const Tensor is_other = codes::decode(codes::encode(leading, float4), float4) != leading;
           out[0].view(at::kByte).copy_(codes::encode(leading.masked_fill(is_other, 0), float4));
         },
+});
+
+// A card only lays the weight out in tiles, which here is a format of the same bytes.
+const Define<NpuWeightQuantPreprocess> kWeightQuantPreprocess({
+    .contract = R"(weight: any[+rows, columns], weight_scale: any[+pairs, columns, 2], x_dtype: float8_e4m3fn,
+                   weight_dtype: float4_e2m1fn_x2, weight_scale_dtype: float8_e8m0fnu, x_scale_dtype = given,
+                   x_scale_dtype: float8_e8m0fnu)",
+    .check =
+        [](const auto& a, Sizes&) {
+          const int64_t first = a.weight.dim() - 2;
+          ANYPU_EXPECT(first <= 1 && a.weight_scale.dim() == first + 3,
+                       "weight must have 2 or 3 dimensions, and weight_scale one more");
+          for (const Tensor& tensor : {a.weight, a.weight_scale}) {
+            ANYPU_EXPECT(tensor.sym_stride(first + 1) == tensor.sym_stride(first) * tensor.sym_size(first),
+                         "weight and weight_scale must be transposed views");
+          }
+        },
+    .compose = [](const auto& a) -> Tensors {
+      const auto copied = [](const Tensor& tensor) { return tensor.defined() ? tensor.clone() : tensor; };
+      constexpr int kTilesOf16 = 50;
+      const Tensor weight = a.weight.clone();
+      if (!is_abstract(weight)) npu::give_format(weight, kTilesOf16);
+      return {weight, a.weight_scale.clone(), copied(a.weight_offset), copied(a.bias)};
+    },
 });
 
 }  // namespace

@@ -1,5 +1,6 @@
 // The variants of SwiGLU that stand between quantized products.
 
+#include <array>
 #include <cmath>
 
 #include "vendor_ops/cores/gates.h"
@@ -27,11 +28,15 @@ Tensor gated_in_groups(const Gate& gate, const Tensor& x, const Tensor& group_in
 
 Requantization requantization_of(const NpuDequantSwigluQuant& a) {
   const int64_t dim = a.activate_dim.value_or(-1);
-  ANYPU_EXPECT_SUPPORTED(a.round_mode.value_or(0) == 0 && (dim == -1 || dim == a.x.dim() - 1),
-                         "round_mode and activate_dim are not supported but for their defaults");
-  return {a, gate_of(a),
-          codes::named("dst_type", a.dst_type,
-                       "int8|float8_e4m3fn|float8_e5m2|float4_e2m1fn_x2|float4_e1m2fn_x2")};
+  const int64_t mode = a.round_mode.value_or(0);
+  ANYPU_EXPECT_SUPPORTED(dim == -1 || dim == a.x.dim() - 1,
+                         "activate_dim is not supported but for its default");
+  ANYPU_EXPECT_SUPPORTED(mode >= 0 && mode <= 2, "round_mode is not supported but for 0, 1 and 2");
+  Requantization steps(a, gate_of(a),
+                       codes::named("dst_type", a.dst_type,
+                                    "int8|float8_e4m3fn|float8_e5m2|float4_e2m1fn_x2|float4_e1m2fn_x2"));
+  steps.rounding = codes::rounding_of(std::array{"rint", "round", "floor"}[mode], steps.dtype);
+  return steps;
 }
 
 const Define<NpuDequantSwigluQuant> kDequantSwigluQuant({
@@ -73,8 +78,7 @@ std::pair<Gate, quantization::Microscaling> steps_of(const NpuSwigluMxQuant& a) 
 
 const Define<NpuSwigluMxQuant> kSwigluMxQuant({
     .contract = R"(x: float16|bfloat16[+rows, width], group_index: index[groups], swiglu_mode = 0|1|2,
-                   unsupported('anypu takes counts, and has the rules 0 and 1 for scaling': group_mode,
-                               max_dtype_value))",
+                   scale_alg = 0|1, unsupported('no source says what it does': group_mode, max_dtype_value))",
     .prepare = [](const auto& a) -> Outputs {
       const auto [gate, scaling] = steps_of(a);
       const c10::SymDimVector shape = gate.shape_for(a.x.sym_sizes());
