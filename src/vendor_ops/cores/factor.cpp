@@ -180,7 +180,9 @@ GroupFactors& GroupFactors::shift_by(const char* name, at::TensorList offsets) {
 }
 
 at::Tensor GroupFactors::part_of(at::TensorList tensors, int64_t group) const {
-  return tensors.empty() ? at::Tensor() : is_stack() ? tensors[0][group] : tensors[group];
+  return tensors.empty() || !tensors[0].defined() ? at::Tensor()
+         : is_stack()                             ? tensors[0][group]
+                                                  : tensors[group];
 }
 
 }  // namespace anypu::vendor_ops

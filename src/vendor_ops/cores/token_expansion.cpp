@@ -112,7 +112,9 @@ std::pair<Output, Output> TokenExpansion::row_outputs() const {
     expect_shape("scale", scale, {{1}});
     expect_shape("offset", offset, {{1}});
   } else if (scaling.name.starts_with("int")) {
-    expect_shape("scale", scale, {{quant_mode == 1 ? end - start : 1, width}, {1, width}});
+    // Without tokens no kernel runs that could object.
+    if (tokens != 0 || capacity)
+      expect_shape("scale", scale, {{quant_mode == 1 ? end - start : 1, width}, {1, width}});
   } else {
     ANYPU_EXPECT(!scale.defined(), "quant_mode=", quant_mode, " takes no scale");
   }
@@ -191,6 +193,7 @@ void TokenExpansion::compute(at::TensorList results) const {
     results[1].fill_(-1).index_copy_(0, choices, rows.to(at::kInt));
   }
 
+  if (x.size(0) == 0 && !capacity) return;
   const int64_t written = std::min(rows.size(0), results[3].size(0));
   const at::Tensor places = rows.narrow(0, 0, written);
   const auto [values, scales] = rows_for(choices.narrow(0, 0, written));

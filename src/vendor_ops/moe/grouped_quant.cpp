@@ -9,34 +9,41 @@
 namespace anypu::vendor_ops {
 namespace {
 
-// A program may view a weight in FRACTAL_NZ as [experts, columns / 32, rows / 16, 16, 32], which is how a
-// card stores it. Here its bytes are still those of the matrices.
-Tensor matrices_of(const Tensor& weight) {
-  if (weight.dim() != 5) return weight;
-  return weight.view_symint(
-      {weight.sym_size(0), weight.sym_size(2) * weight.sym_size(3), weight.sym_size(1) * weight.sym_size(4)});
+// A weight of [experts, columns / 32, rows / 16, 16, 32] is in a card's tiles. Either the program has
+// rearranged it, or it is a view of matrices in FRACTAL_NZ, whose bytes here are still those of the matrices.
+bool views_matrices(const Tensor& weight) { return weight.dim() == 5 && npu::private_format_of(weight); }
+
+// The stream sees no formats, so a byte of workspace tells it which.
+template <typename Arguments>
+int64_t mark_view_of_matrices(const Arguments& a) {
+  return views_matrices(at::TensorList(a.weight)[0]) ? 1 : 0;
 }
 
-Tensors matrices_of(Tensors weights) {
-  for (Tensor& weight : weights) weight = matrices_of(weight);
+template <typename Arguments>
+Tensors weight_matrices(const Arguments& a) {
+  Tensors weights = at::TensorList(a.weight).vec();
+  for (Tensor& weight : weights) {
+    if (weight.dim() != 5) continue;
+    ANYPU_EXPECT_SUPPORTED(
+        !views_matrices(weight) || (weight.is_view() && weight._base().dim() == 3),
+        "a weight of 5 dimensions in FRACTAL_NZ is supported only as a view of [experts, rows, columns]");
+    ANYPU_EXPECT(weight.is_contiguous(), "a weight of 5 dimensions must be contiguous");
+    const bool rearranges = a.call.workspace.defined() && a.call.workspace.numel() == 0;
+    weight = (rearranges ? weight.permute({0, 2, 3, 1, 4}) : weight)
+                 .reshape_symint({weight.sym_size(0), weight.sym_size(2) * weight.sym_size(3),
+                                  weight.sym_size(1) * weight.sym_size(4)});
+  }
   return weights;
 }
 
-void expect_view_of_matrices(const Tensor& weight) {
-  if (weight.dim() != 5 || is_abstract(weight)) return;
-  ANYPU_EXPECT_SUPPORTED(weight.is_view() && weight._base().dim() == 3 && weight.is_contiguous(),
-                         "a weight of 5 dimensions is supported only as a view of [experts, rows, columns]");
-  ANYPU_EXPECT_SUPPORTED(npu::private_format_of(weight),
-                         "a weight in tiles of its own is not supported: cast it to FRACTAL_NZ");
-}
-
 Facts layout_of_weight(const Tensor& weight) {
-  return {{"weight_is_plain", fact(!is_abstract(weight) && !npu::private_format_of(weight))}};
+  return {{"weight_is_plain",
+           fact(weight.dim() != 5 && !is_abstract(weight) && !npu::private_format_of(weight))}};
 }
 
 std::pair<Factor, GroupFactors> factors_of(const NpuGroupedMatmulSwigluQuant& a) {
   return {Factor(Factor::kLeft, "x", a.x).scale_by("x_scale", a.x_scale),
-          GroupFactors("weight", matrices_of(a.weight)).scale_by("weight_scale", a.weight_scale)};
+          GroupFactors("weight", weight_matrices(a)).scale_by("weight_scale", a.weight_scale)};
 }
 
 const Define<NpuGroupedMatmulSwigluQuant> kFirstGroupedMatmulSwigluQuant({
@@ -44,7 +51,6 @@ const Define<NpuGroupedMatmulSwigluQuant> kFirstGroupedMatmulSwigluQuant({
         R"(x: int8[rows, inner], weight: int8|int32, weight_scale: float|int64|uint64, x_scale: float32[rows],
                    group_list: int64, bias: float32, unsupported('the kernel reserves it': offset))",
     .prepare = [](const auto& a) -> Outputs {
-      expect_view_of_matrices(a.weight);
       const auto [x, weights] = factors_of(a);
       const c10::SymDimVector shape = Gate().shape_for(products::shape_of(x, weights, a.group_list));
       ANYPU_EXPECT(weights.is_stack(), "weight must hold a matrix for each expert");
@@ -55,6 +61,7 @@ const Define<NpuGroupedMatmulSwigluQuant> kFirstGroupedMatmulSwigluQuant({
               Output::tensor({}, at::kFloat)};
     },
     .facts = [](const auto& a) { return layout_of_weight(a.weight); },
+    .workspace = mark_view_of_matrices<NpuGroupedMatmulSwigluQuant>,
     .reference = [](const auto& a) -> Tensors {
       const auto [x, weights] = factors_of(a);
       const RowGroups groups = read_groups("group_list", a.group_list, kTotals, a.x.size(0));
@@ -66,7 +73,7 @@ const Define<NpuGroupedMatmulSwigluQuant> kFirstGroupedMatmulSwigluQuant({
 
 struct GatedProduct {
   explicit GatedProduct(const NpuGroupedMatmulSwigluQuantV2& a)
-      : x(Factor::kLeft, "x", a.x, a.x_dtype), weights("weight", matrices_of(a.weight), a.weight_dtype) {
+      : x(Factor::kLeft, "x", a.x, a.x_dtype), weights("weight", weight_matrices(a), a.weight_dtype) {
     x.scale_by("x_scale", a.x_scale, a.x_scale_dtype);
     weights.scale_by("weight_scale", a.weight_scale, a.weight_scale_dtype);
     // The manual's 0 for int8 is PyTorch's uint8.
@@ -80,8 +87,16 @@ struct GatedProduct {
   const Dtype* dtype;
 };
 
+// Older releases of PyTorch have none.
+at::ScalarType own_dtype_of_float4() {
+  for (int code = 0; code < static_cast<int>(at::ScalarType::Undefined); ++code) {
+    const auto type = static_cast<at::ScalarType>(code);
+    if (std::string_view(c10::toString(type)) == "Float4_e2m1fn_x2") return type;
+  }
+  return at::kByte;
+}
+
 Outputs prepare_gated_product(const NpuGroupedMatmulSwigluQuantV2& a) {
-  for (const Tensor& weight : a.weight) expect_view_of_matrices(weight);
   const auto [x, weights, dtype] = GatedProduct(a);
   const Factor& first = weights.all[0];
   const c10::SymDimVector shape = Gate().shape_for(products::shape_of(x, weights, a.group_list));
@@ -94,9 +109,10 @@ Outputs prepare_gated_product(const NpuGroupedMatmulSwigluQuantV2& a) {
   for (const Tensor& assist : a.weight_assist_matrix)
     expect_shape("weight_assist_matrix", assist, {{weights.count(), first.outer()}});
   expect_shape("smooth_scale", a.smooth_scale, {{weights.count(), shape[1]}, {weights.count()}});
-  return {codes::output(shape, *dtype),
-          x.has_exponents() ? quantization::Microscaling(*dtype).scales_of(shape, at::kFloat8_e8m0fnu)
-                            : Output::tensor({shape[0]}, at::kFloat)};
+  Output values = codes::output(shape, *dtype);
+  if (dtype->name == "float4_e2m1fn_x2") values.dtype = own_dtype_of_float4();
+  return {values, x.has_exponents() ? quantization::Microscaling(*dtype).scales_of(shape, at::kFloat8_e8m0fnu)
+                                    : Output::tensor({shape[0]}, at::kFloat)};
 }
 
 const Define<NpuGroupedMatmulSwigluQuantV2> kGroupedMatmulSwigluQuant({
@@ -107,6 +123,7 @@ const Define<NpuGroupedMatmulSwigluQuantV2> kGroupedMatmulSwigluQuant({
     .facts = [](const auto& a) -> Facts {
       return {{"is_integer", fact(GatedProduct(a).x.is_integer())}, layout_of_weight(a.weight[0])[0]};
     },
+    .workspace = mark_view_of_matrices<NpuGroupedMatmulSwigluQuantV2>,
     .compute =
         [](const auto& a, Results out) {
           const auto [x, weights, dtype] = GatedProduct(a);
@@ -117,7 +134,7 @@ const Define<NpuGroupedMatmulSwigluQuantV2> kGroupedMatmulSwigluQuant({
           if (a.smooth_scale.defined()) gated.mul_(for_each_row(a.smooth_scale, groups, rows));
           const auto [values, scales] = x.has_exponents() ? quantization::Microscaling(*dtype)(gated)
                                                           : quantization::by_rows(gated, *dtype);
-          out[0].copy_(values);
+          codes::as_plain(out[0]).copy_(codes::as_plain(values));
           codes::as_plain(out[1]).copy_(scales);
         },
 });

@@ -3,6 +3,7 @@
 #include <ATen/ExpandUtils.h>
 
 #include "npu/device/formats.h"
+#include "npu/rules/compile_mode.h"
 #include "vendor_ops/cores/expectations.h"
 #include "vendor_ops/cores/gates.h"
 #include "vendor_ops/cores/products.h"
@@ -145,7 +146,11 @@ const Define<NpuFusedMatmul> kFusedMatmul({
       const std::string_view step = a.fused_op_type;
       const Tensor product = as_float(a.x1).matmul(as_float(a.x2));
       if (a.bias.defined()) product.add_(a.bias);
-      if (a.x3.defined()) return {step == "add" ? product + a.x3 : product * a.x3};
+      if (a.x3.defined()) {
+        // Only in its compatible mode does a card keep the product in float32 for this step.
+        const Tensor kept = npu::uses_compatible_impl() ? product : product.to(a.x1.scalar_type());
+        return {step == "add" ? kept + a.x3 : kept * a.x3};
+      }
       return {activated(product, step == "relu"        ? kRelu
                                  : step == "gelu_erf"  ? kErfGelu
                                  : step == "gelu_tanh" ? kTanhGelu

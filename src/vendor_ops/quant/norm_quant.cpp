@@ -15,7 +15,7 @@ struct Normed {
 
 Normed normed(const Tensor& input, const Tensor& gamma, const Tensor& beta, double epsilon) {
   const Tensor x = as_float(input).flatten(-gamma.dim());
-  const Tensor rstd = ((x * x).mean(-1, /*keepdim=*/true) + epsilon).rsqrt_();
+  const Tensor rstd = as_float(((x * x).mean(-1, /*keepdim=*/true).to(at::kDouble) + epsilon).rsqrt_());
   const Tensor values = (x * rstd).reshape(input.sizes()).mul_(gamma);
   return {beta.defined() ? values.add_(beta) : values, rstd};
 }

@@ -1,5 +1,7 @@
 // Quantizing by given scales and back, and the packed forms of scales and weights.
 
+#include <ATen/TensorSubclassLikeUtils.h>
+
 #include "npu/device/formats.h"
 #include "vendor_ops/cores/expectations.h"
 #include "vendor_ops/cores/quantization.h"
@@ -163,9 +165,9 @@ const Define<NpuWeightQuantPreprocess> kWeightQuantPreprocess({
     .compose = [](const auto& a) -> Tensors {
       const auto copied = [](const Tensor& tensor) { return tensor.defined() ? tensor.clone() : tensor; };
       constexpr int kTilesOf16 = 50;
-      const Tensor weight = a.weight.clone();
-      if (!is_abstract(weight)) npu::give_format(weight, kTilesOf16);
-      return {weight, a.weight_scale.clone(), copied(a.weight_offset), copied(a.bias)};
+      const Tensor weight = a.weight.mT().clone(at::MemoryFormat::Contiguous);
+      if (!at::isTensorSubclassLike(weight)) npu::give_format(weight, kTilesOf16);
+      return {weight.mT(), a.weight_scale.clone(), copied(a.weight_offset), copied(a.bias)};
     },
 });
 

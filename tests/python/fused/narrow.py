@@ -3,6 +3,7 @@
 import torch
 from torch.utils._pytree import tree_map_only
 
+import anypu.hifloat8
 import torch_npu
 from fused.checking import on_npu
 
@@ -89,6 +90,28 @@ def assert_rounded(stored, exact):
     least = (exact[..., None] - grid[grid.isfinite()]).abs().amin(-1)
     assert values_of(stored).shape == exact.shape
     assert ((values_of(stored) - exact).abs() <= least + 2e-5 * exact.abs() + 2e-4).all()
+
+
+def hifloats(*shape):
+    """Random HiFloat8 values as a tensor holds them, and what they mean."""
+    stored = anypu.hifloat8.encode(torch.randn(shape))
+    return stored, anypu.hifloat8.decode(stored).double()
+
+
+def assert_hifloat8(stored, exact):
+    grid = anypu.hifloat8.decode(torch.arange(256).byte()).double()
+    least = (exact[..., None] - grid[grid.isfinite()]).abs().amin(-1)
+    assert ((anypu.hifloat8.decode(stored) - exact).abs() <= least + 2e-5 * exact.abs()).all()
+
+
+def block_peaks(x, rows, columns):
+    """The largest magnitude in each block of the last two dimensions."""
+    return torch.nn.functional.max_pool2d(x.double().abs()[None], (rows, columns), ceil_mode=True)[0]
+
+
+def over_blocks(entries, rows, columns, like):
+    spread = entries.double().repeat_interleave(rows, -2).repeat_interleave(columns, -1)
+    return spread[..., : like.shape[-2], : like.shape[-1]]
 
 
 def assert_dynamic(stored, scale, exact, top=127):

@@ -215,7 +215,7 @@ def test_routing_quantizes_the_rows_of_the_active_experts():
     assert_microscaled(*route(quant_mode=9), rows)
     for mode in (2, 3):
         values, exponents = route(quant_mode=mode)
-        assert_microscaled(values, exponents.view(4, 2, 2), rows)
+        assert_microscaled(values, exponents.view(4, 2, 2), rows, rounds_up=True)
     for dtype in (e4m3, e2m1):
         stored, exponents, _ = microscaled(3, 80, dtype=dtype)
         values, moved = route(stored, scale=exponents, x_dtype=dtype)

@@ -1,5 +1,6 @@
 import torch
 
+import torch_npu
 from fused.calls import (
     bf16,
     f16,
@@ -23,7 +24,6 @@ OPTIONS = {
 SIZES = {
     "npu::npu_moe_token_permute": {"choices": 2},
     "npu::npu_moe_token_unpermute": {"rows": 12},
-    "npu::npu_moe_gating_top_k": {"k": 2, "experts": 6},
     "npu::npu_moe_gating_top_k_softmax": {"k": 2, "experts": 6},
 }
 SPLITS = {
@@ -61,6 +61,45 @@ def written_by_hand():
     }
     rows |= {"expanded_src_to_dst_row": places, "export_for_source_row": places.view(4, 2) % 3}
     yield "npu_moe_finalize_routing", rows
+
+    choices = places.view(4, 2) % 3
+    yield "npu_moe_gating_top_k", {"x": r(4, 6), "k": 2, "bias": r(6), "norm_type": 1, "out_flag": True}
+    yield (
+        "npu_moe_gating_top_k_backward",
+        {"x_norm": torch.rand(4, 6), "grad_y": r(4, 2), "expertIdx": choices, "norm_type": 1},
+    )
+    yield "npu_moe_gating_top_k_softmax_v2", {"x": r(4, 6), "k": 2, "output_softmax": True}
+    yield "atb::_npu_group_topk", {"self": r(4, 6).half(), "k": 1, "group_num": 2}
+    yield (
+        "npu_moe_init_routing_quant",
+        {"x": r(4, 6), "expert_idx": choices, "expert_num": 3, "expert_tokens_num_mode": 2},
+    )
+    counts = torch.tensor([[1, 2], [1, 0]])
+    yield (
+        "npu_moe_re_routing",
+        {"tokens": r(4, 6).half(), "expert_token_num_per_rank": counts, "per_token_scales": scales(4)},
+    )
+    copies = torch.tensor([[1, 0, 0], [2, 1, 3], [1, 2, 0]]).int()
+    pruning = {"expert_scales": torch.rand(4, 2), "pruning_threshold": torch.rand(2), "balance_mode": 1}
+    yield "npu_moe_update_expert", {"expert_ids": choices, "eplb_table": copies} | pruning
+    stack = {"weight": gated["weight"][0], "weight_scale": scales(2, 8), "group_list": ends}
+    yield "npu_grouped_matmul_swiglu_quant", gated | stack
+    routed = {"logit": scales(4), "row_index": torch.tensor([1, 0, 1, 2]), "shared_input": r(2, 8).bfloat16()}
+    routed |= {
+        "x": integers(4, 6),
+        "w": integers(2, 6, 8),
+        "scale": scales(2, 8),
+        "pertoken_scale": scales(4),
+    }
+    yield "npu_grouped_matmul_finalize_routing", routed | {"group_list": torch.tensor([1, 3])}
+    factors = {
+        "x1": torch.randint(64, (4, 6)).byte().T,
+        "x2": torch.randint(64, (4, 8)).byte(),
+        "group_list": ends,
+    }
+    factors |= {"x1_dtype": torch_npu.hifloat8, "x2_dtype": torch_npu.hifloat8, "x2_scale": scales(2, 8)}
+    yield "npu_add_quant_gmm", factors | {"input": r(2, 6, 8)}
+    yield "npu_add_quant_gmm_", factors | {"input": r(2, 6, 8)}
 
 
 def by_rows(dtype=f16, groups=2, x=None, weight=None, ends=i64, **options):
@@ -106,7 +145,40 @@ def unpermute_backward(choices):
     )
 
 
+def gated_backward(norm_type):
+    return ops.npu_moe_gating_top_k_backward(
+        ones(1, 2, dtype=f32), ones(1, 1), numbers([[0]], i32), norm_type=norm_type
+    )
+
+
+def trained_gate(out_flag):
+    ops.npu_moe_gating_top_k(ones(2, 4).requires_grad_(), 2, norm_type=1, out_flag=out_flag)[
+        0
+    ].sum().backward()
+
+
+def first_gated_product(laid_out):
+    x, weight = ones(2, 32, dtype=torch.int8), laid_out(ones(1, 32, 32, dtype=torch.int8))
+    return ops.npu_grouped_matmul_swiglu_quant(
+        x, weight, numbers([2]), ones(1, 32, dtype=f32), ones(2, dtype=f32)
+    )
+
+
+def finalized_product(dtype):
+    x, weight = ones(2, 4, dtype=dtype), ones(1, 4, 4, dtype=dtype)
+    return ops.npu_grouped_matmul_finalize_routing(
+        x, weight, numbers([2]), scale=ones(1, 4, dtype=f32), row_index=numbers([0, 1])
+    )
+
+
 CASES = {
+    "npu_moe_gating_top_k_backward softmax": with_value(gated_backward, 0, 1),
+    "npu_moe_gating_top_k.backward scores": with_value(trained_gate, False, True),
+    "npu_moe_re_routing list": with_value(
+        lambda kind: ops.npu_moe_re_routing(ones(2, 4), numbers([[2]]), idx_type=kind), 1, 0
+    ),
+    "npu_grouped_matmul_swiglu_quant tiles": with_value(first_gated_product, torch.detach, in_tiles),
+    "npu_grouped_matmul_finalize_routing narrow-floats": with_value(finalized_product, e4m3, torch.int8),
     "npu_grouped_matmul.default list": vary(by_rows, "ends", i32, i64),
     "npu_grouped_matmul.default groups": vary(by_rows, "groups", 1025, 1024),
     "npu_grouped_matmul tensors": vary(separately, "count", 129, 128),

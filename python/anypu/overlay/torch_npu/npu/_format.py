@@ -8,8 +8,6 @@ import torch
 
 from anypu._native import C
 
-from ..utils._error_code import unsupported
-
 
 class _NamedCode(enum.IntEnum):
     def __str__(self) -> str:
@@ -24,12 +22,18 @@ def get_npu_format(self: torch.Tensor) -> Any:
     return Format(C.npu.format_of(self))
 
 
-def _tile_bits(customize_dtype: torch.dtype | int | None, input_dtype: object) -> int:
-    if input_dtype is not None:
-        raise unsupported("npu_format_cast with input_dtype", "it describes the tiles of packed values")
-    if isinstance(customize_dtype, torch.dtype):
-        return 8 * customize_dtype.itemsize
-    return 0 if customize_dtype is None else C.vendor_ops.bits_of_dtype(customize_dtype)
+def _bits(dtype: torch.dtype | int) -> int:
+    if not isinstance(dtype, torch.dtype):
+        return C.vendor_ops.bits_of_dtype(dtype)
+    return 4 if str(dtype) == "torch.float4_e2m1fn_x2" else 8 * dtype.itemsize
+
+
+def _tile_bits(customize_dtype: torch.dtype | int | None, input_dtype: torch.dtype | int | None) -> int:
+    laid_out_for = input_dtype if customize_dtype is None else customize_dtype
+    if laid_out_for is None:
+        return 0
+    # A byte holds two values of 4 bits, so a tile is half as many elements wide.
+    return _bits(laid_out_for) * (2 if input_dtype is not None and _bits(input_dtype) == 4 else 1)
 
 
 def npu_format_cast(
@@ -37,7 +41,7 @@ def npu_format_cast(
     acl_format: int | torch.Tensor,
     *,
     customize_dtype: torch.dtype | int | None = None,
-    input_dtype: object = None,
+    input_dtype: torch.dtype | int | None = None,
 ) -> torch.Tensor:
     """Casts to a format, or to that of another tensor. Between base formats, it relabels the tensor."""
     code = get_npu_format(acl_format) if isinstance(acl_format, torch.Tensor) else acl_format
@@ -49,7 +53,7 @@ def npu_format_cast_(
     acl_format: int | torch.Tensor,
     *,
     customize_dtype: torch.dtype | int | None = None,
-    input_dtype: object = None,
+    input_dtype: torch.dtype | int | None = None,
 ) -> torch.Tensor:
     """Casts in place. Given a tensor, it copies that tensor's values and keeps its own format."""
     if isinstance(acl_format, torch.Tensor):
