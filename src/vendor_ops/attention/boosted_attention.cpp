@@ -292,6 +292,24 @@ const Define kUnpaddedV2(boosted<AtbPrivateNpuFlashAttentionUnpadV2, kUnmasked>(
 #undef ANYPU_PACKED
 #undef ANYPU_PAGED
 
+// All is int8, with two scales for each head. A card also rounds the weights to int8, and anypu does not.
+const Define<AtbPrivateNpuPagedAttentionQuant> kPagedCodes({
+    .contract = R"(query: int8[tokens, num_heads, width], key_cache: int8, value_cache: int8, block_table: int32[rows, columns],
+                   context_lens: int32[sequences], k_descale: float32[num_heads], v_descale: like(k_descale), quant_type = 3
+                   when outdata_type = 1, out: float16[tokens, num_heads, value_width]
+                   when outdata_type = 27, out: bfloat16[tokens, num_heads, value_width])",
+    .check = [](const auto& a, Sizes&) { check_boosted(kDecoding(a)); },
+    .compute =
+        [](const auto& a, Results) {
+          Boosted call = kDecoding(a);
+          call.query = a.query * a.k_descale.unsqueeze(1);
+          call.out = call.query.new_empty(a.out.sizes());
+          compute_boosted(call);
+          a.out.copy_(call.out.mul_(a.v_descale.unsqueeze(1)));
+        },
+    .picks = [](const auto& a, const Tensor& whole) { return boosted_part(kDecoding(a), whole); },
+});
+
 const Define<AtbPrivateNpuPagedAttentionGetWorkspace> kPagedWorkspace({
     .contract = kDecodingContract,
     .prepare = [](const auto& a) { return boosted_workspace(kDecoding(a)); },

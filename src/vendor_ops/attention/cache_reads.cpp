@@ -16,7 +16,7 @@ struct Gather {
   bool are_totals;
 };
 
-Gather gather_of(const NpuGatherPaKvCache& a) {
+Gather gather_of(const auto& a) {
   return {a.key_cache,  a.value_cache, a.block_tables, a.seq_lens,
           a.seq_offset, a.key,         a.value,        a.is_seq_lens_cumsum};
 }
@@ -90,10 +90,26 @@ Operator<Arguments> gathering(const char* contract) {
       .picks = [](const Arguments& a, const Tensor& whole) { return gathered_part(gather_of(a), whole); }};
 }
 
-const Define kGather(gathering<NpuGatherPaKvCache>(R"(
-    key_cache: any[blocks, a, b, c], value_cache: any[blocks, d, e, f], block_tables: index[rows, columns],
-    seq_lens: index[lengths], seq_offset: index[starts],
-    key: key_cache[tokens, +key_token], value: value_cache[tokens, +value_token])"));
+#define ANYPU_GATHER_CONTRACT                                                                                \
+  "key_cache: any[blocks, a, b, c], value_cache: any[blocks, d, e, f], block_tables: index[rows, columns]," \
+  "seq_lens: index[lengths], seq_offset: index[starts],"                                                     \
+  "key: key_cache[tokens, +key_token], value: value_cache[tokens, +value_token]"
+
+const Define kGather(gathering<NpuGatherPaKvCache>(ANYPU_GATHER_CONTRACT));
+
+const Define<NpuGatherPaKvCacheFunctional> kGatherIntoCopies({
+    .contract = ANYPU_GATHER_CONTRACT " -> like(key), like(value)",
+    .check = [](const auto& a, Sizes&) { check_gather(gather_of(a)); },
+    .compute =
+        [](const auto& a, Results out) {
+          Gather copies = gather_of(a);
+          copies.key = out[0].copy_(a.key);
+          copies.value = out[1].copy_(a.value);
+          gather_tokens(copies);
+        },
+});
+
+#undef ANYPU_GATHER_CONTRACT
 
 const Define kCacheLoadOut(gathering<AtbNpuPagedCacheLoadOut>(R"(
     key_cache: float16|bfloat16|int8[blocks, a, b, c], value_cache: key_cache[blocks, d, e, f],

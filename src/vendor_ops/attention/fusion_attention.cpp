@@ -6,6 +6,7 @@
 #include "npu/launch/launch.h"
 #include "vendor_ops/attention/schemas.h"
 #include "vendor_ops/cores/attention/attention.h"
+#include "vendor_ops/cores/attention/cache.h"
 #include "vendor_ops/cores/attention/layouts.h"
 
 namespace anypu::vendor_ops::attention {
@@ -235,24 +236,29 @@ const Define<NpuFusionAttention> kFusionAttention({
         -> query, key, value, pse, sink)",
 });
 
-Outputs prepare_attention_grad(const NpuFusionAttentionGrad& a) {
-  const TrainingShapes shapes(a);
+Outputs gradient_outputs(const auto& a, const TrainingShapes& shapes) {
   expect_shape("dy", a.dy, shapes.output());
   expect_shape("attention_in", a.attention_in, shapes.output());
   expect_shape("softmax_max", a.softmax_max, shapes.statistics());
   expect_shape("softmax_sum", a.softmax_sum, shapes.statistics());
+  return {Output::like(a.query), Output::like(a.key), Output::like(a.value), Output::like(a.pse),
+          a.sink.defined() ? Output::like(a.sink) : Output::tensor({0}, at::kFloat)};
+}
+
+Outputs prepare_attention_grad(const NpuFusionAttentionGrad& a) {
+  const TrainingShapes shapes(a);
+  Outputs outputs = gradient_outputs(a, shapes);
   // A traced graph holds the meta device's zeros in place of the seed, and would drop other entries.
   const int64_t scores = count_scores(a, shapes);
   ANYPU_EXPECT(a.keep_prob == 1 || scores == 0 || a.numels == scores,
                "dropout needs the seed, offset and numels that the forward call returned, but numels is ",
                a.numels, " and not ", scores);
-  return {Output::like(a.query), Output::like(a.key), Output::like(a.value), Output::like(a.pse),
-          a.sink.defined() ? Output::like(a.sink) : Output::tensor({0}, at::kFloat)};
+  return outputs;
 }
 
-void compute_attention_grad(const NpuFusionAttentionGrad& a, Results out) {
+void compute_attention_grad(const auto& a, int64_t seed, int64_t offset, Results out) {
   const TrainingShapes shapes(a);
-  const npu::RandomDraw named{static_cast<uint64_t>(a.seed), static_cast<uint64_t>(a.offset)};
+  const npu::RandomDraw named{static_cast<uint64_t>(seed), static_cast<uint64_t>(offset)};
   attend_backward(problem_of(a, shapes, a.scale_value, a.keep_prob < 1 ? npu::resolve(named) : named),
                   shapes.softmax(a.attention_in, a.softmax_max.contiguous(), a.softmax_sum.contiguous(),
                                  a.softmax_layout),
@@ -268,8 +274,69 @@ const Define<NpuFusionAttentionGrad> kFusionAttentionGrad({
     .prepare = prepare_attention_grad,
     .splits = split_batch,
     .facts = training_facts,
-    .compute = compute_attention_grad,
+    .compute = [](const auto& a, Results out) { compute_attention_grad(a, a.seed, a.offset, out); },
 });
+
+// The third version keeps in tensors what a trace would otherwise hold as constants. These members hide them.
+template <typename Arguments>
+struct WithListedLengths : Arguments {
+  explicit WithListedLengths(const Arguments& a) : Arguments(a) {
+    if (is_abstract(a.query)) return;
+    for (const c10::SymInt& length : a.prefix) prefix.push_back(length.expect_int());
+    actual_seq_qlen = indices_in(a.actual_seq_qlen);
+    actual_seq_kvlen = indices_in(a.actual_seq_kvlen);
+  }
+
+  std::vector<int64_t> prefix, actual_seq_qlen, actual_seq_kvlen;
+};
+
+#define ANYPU_TENSOR_LENGTHS "actual_seq_qlen: index[sequences], actual_seq_kvlen: index[sequences]"
+
+const Define<NpuFusionAttentionV3> kTraceableAttention({
+    .contract = ANYPU_FUSION_ATTENTION_CONTRACT ANYPU_TENSOR_LENGTHS,
+    .prepare = [](const auto& a) -> Outputs {
+      const TrainingShapes shapes(a);
+      count_scores(WithListedLengths(a), shapes);
+      const Output statistics = Output::tensor(shapes.statistics(), at::kFloat), number = Output::tensor({1}, at::kLong);
+      return {Output::tensor(shapes.output(), a.query.scalar_type()), statistics, statistics,
+              Output::tensor({0}, a.query.scalar_type()), number, number};
+    },
+    .facts = [](const auto& a) { return training_facts(WithListedLengths(a)); },
+    .draws = [](const auto& a) { return a.keep_prob < 1; },
+    .compute =
+        [](const auto& a, Results out) {
+          const TrainingShapes shapes(a);
+          attend(problem_of(WithListedLengths(a), shapes, a.scale, a.call.numbers), shapes.softmax(out[0], out[1], out[2], a.softmax_layout));
+          out[4].fill_(static_cast<int64_t>(a.call.numbers.seed));
+          out[5].fill_(static_cast<int64_t>(a.call.numbers.offset));
+        },
+    .gradient = R"(
+        npu_fusion_attention_grad_v3(dy=grad[0], attention_in=result[0], softmax_max=result[1],
+                                     softmax_sum=result[2], seed=result[4], offset=result[5], scale_value=scale)
+        -> query, key, value, pse, sink)",
+});
+
+const Define<NpuFusionAttentionGradV3> kTraceableAttentionGrad({
+    .contract = ANYPU_FUSION_ATTENTION_CONTRACT ANYPU_TENSOR_LENGTHS R"(,
+        dy: float, attention_in: float, softmax_max: float, softmax_sum: float, seed: int64, offset: int64,
+        attention_in = given, softmax_max = given, softmax_sum = given)",
+    .prepare =
+        [](const auto& a) {
+          const TrainingShapes shapes(a);
+          count_scores(WithListedLengths(a), shapes);
+          ANYPU_EXPECT(a.keep_prob == 1 || (a.seed.defined() && a.offset.defined() && a.seed.sym_numel() == 1 && a.offset.sym_numel() == 1),
+                       "dropout needs the seed and offset that the forward call returned");
+          return gradient_outputs(a, shapes);
+        },
+    .facts = [](const auto& a) { return training_facts(WithListedLengths(a)); },
+    .compute =
+        [](const auto& a, Results out) {
+          const auto number = [&](const Tensor& given) { return a.keep_prob < 1 ? given.item<int64_t>() : 0; };
+          compute_attention_grad(WithListedLengths(a), number(a.seed), number(a.offset), out);
+        },
+});
+
+#undef ANYPU_TENSOR_LENGTHS
 
 }  // namespace
 }  // namespace anypu::vendor_ops::attention

@@ -6,6 +6,14 @@
 namespace anypu::vendor_ops::attention {
 namespace {
 
+// These hold the key's, and then the value's.
+void share_steps(Infer& call, const Tensor& scale, const Tensor& offset, int64_t mode) {
+  if (!scale.defined()) return;
+  const auto part = [](const Tensor& both, int64_t which) { return both.defined() ? both.narrow(0, which, 1) : both; };
+  call.key_steps = {part(scale, 0), part(offset, 0), mode};
+  call.value_steps = {part(scale, 1), part(offset, 1), mode};
+}
+
 Infer first_version(const auto& a) {
   Infer call{a.query,
              a.key,
@@ -29,12 +37,20 @@ Infer first_version(const auto& a) {
              a.sparse_mode,
              a.block_size,
              a.softmax_lse_flag};
-  if (a.key_antiquant_scale.defined() || !a.antiquant_scale.defined()) return call;
-  const auto part = [](const Tensor& both, int64_t which) {
-    return both.defined() ? both.narrow(0, which, 1) : both;
-  };
-  call.key_steps = {part(a.antiquant_scale, 0), part(a.antiquant_offset, 0), a.antiquant_mode};
-  call.value_steps = {part(a.antiquant_scale, 1), part(a.antiquant_offset, 1), a.antiquant_mode};
+  call.steps = {a.dequant_scale1, a.quant_scale1, a.dequant_scale2, a.quant_scale2, a.quant_offset2};
+  call.query_padding_size = a.query_padding_size;
+  call.kv_padding_size = a.kv_padding_size;
+  call.prefix = {a.key_shared_prefix, a.value_shared_prefix, {a.actual_shared_prefix_len.begin(), a.actual_shared_prefix_len.end()}};
+  if (!a.key_antiquant_scale.defined()) share_steps(call, a.antiquant_scale, a.antiquant_offset, a.antiquant_mode);
+  return call;
+}
+
+Infer incremental_version(const NpuIncreFlashAttention& a) {
+  Infer call{.query = a.query, .key = a.key, .value = a.value, .pse_shift = a.pse_shift, .atten_mask = a.atten_mask, .block_table = a.block_table,
+             .actual_seq_lengths_kv = a.actual_seq_lengths, .num_heads = a.num_heads, .num_key_value_heads = a.num_key_value_heads,
+             .scale = a.scale_value, .input_layout = a.input_layout, .block_size = a.block_size,
+             .steps = {a.dequant_scale1, a.quant_scale1, a.dequant_scale2, a.quant_scale2, a.quant_offset2}, .kv_padding_size = a.kv_padding_size};
+  share_steps(call, a.antiquant_scale, a.antiquant_offset, 0);
   return call;
 }
 
@@ -60,7 +76,9 @@ Infer second_version(const auto& a) {
           a.input_layout,
           a.sparse_mode,
           a.block_size,
-          a.return_softmax_lse};
+          a.return_softmax_lse,
+          /*has_single_kernel=*/true,
+          {.result_scale = a.quant_scale_out, .result_offset = a.quant_offset_out}};
 }
 
 Infer prompt_version(const NpuPromptFlashAttention& a) {
@@ -78,16 +96,15 @@ Infer prompt_version(const NpuPromptFlashAttention& a) {
           .next_tokens = a.next_tokens,
           .input_layout = a.input_layout,
           .sparse_mode = a.sparse_mode,
-          .has_single_kernel = false};
+          .has_single_kernel = false,
+.steps = {a.deq_scale1, a.quant_scale1, a.deq_scale2, a.quant_scale2, a.quant_offset2}};
 }
 
 constexpr const char* kFirstContract = R"(
-    unsupported('anypu lacks quantized queries and results': dequant_scale1, quant_scale1, dequant_scale2,
-                quant_scale2, quant_offset2),
-    unsupported('anypu lacks left padding': query_padding_size, kv_padding_size),
-    unsupported('anypu lacks shared prefixes': key_shared_prefix, value_shared_prefix,
-                actual_shared_prefix_len),
-    query: float, key: query|int8, value: key, query_rope: query, key_rope: query, pse_shift: query,
+    dequant_scale1: float32|int64|uint64, quant_scale1: float32, dequant_scale2: float32|int64|uint64,
+    quant_scale2: float, quant_offset2: float, query_padding_size: int64, kv_padding_size: int64,
+    query: float|int8, key: query|int8, value: key, query_rope: query, key_rope: query, pse_shift: query|float16,
+    key_shared_prefix: key, value_shared_prefix: key,
     atten_mask: bool|int8|uint8, block_table: int32[sequences, blocks],
     antiquant_scale: float[2, *steps], antiquant_offset: like(antiquant_scale), key_antiquant_scale: float,
     key_antiquant_offset: float, value_antiquant_scale: float, value_antiquant_offset: float,
@@ -95,13 +112,13 @@ constexpr const char* kFirstContract = R"(
     antiquant_mode = 0|1, key_antiquant_mode = 0|1|2|3, value_antiquant_mode = 0|1|2|3)";
 
 constexpr const char* kSecondContract = R"(
-    unsupported('anypu lacks quantized queries and results': dequant_scale_query, quant_scale_out,
-                quant_offset_out, quant_scale_p),
+    unsupported('anypu lacks quantized queries here': dequant_scale_query, quant_scale_p),
+    quant_scale_out: float, quant_offset_out: float,
     unsupported('anypu lacks the packed dtypes here': query_dtype, key_dtype, value_dtype, query_rope_dtype,
                 key_rope_dtype, dequant_scale_key_dtype, dequant_scale_value_dtype),
     query: float, key: query|int8, value: key, query_rope: query, key_rope: query, pse_shift: query,
     atten_mask: bool|int8|uint8, block_table: int32[sequences, blocks],
-    learnable_sink: float[num_query_heads], out_dtype: query,
+    learnable_sink: float[num_query_heads], out_dtype: query|int8,
     dequant_scale_key: float, dequant_offset_key: float, dequant_scale_value: float,
     dequant_offset_value: float, sparse_mode = 0|1|2|3|4, inner_precise = 0|1|2|3,
     key_quant_mode = 0|1|2|3, value_quant_mode = 0|1|2|3)";
@@ -167,13 +184,32 @@ const Define<PrivateNpuFusedInferAttentionScoreV2InferOutput> kInferOutputsV2({
 
 const Define<NpuPromptFlashAttention> kPromptAttention({
     .contract = R"(
-        unsupported('anypu lacks quantized queries and results': deq_scale1, quant_scale1, deq_scale2,
-                    quant_scale2, quant_offset2),
-        query: float, key: query, value: query, pse_shift: query, atten_mask: bool|int8|uint8,
+        deq_scale1: float32|int64|uint64, quant_scale1: float32, deq_scale2: float32|int64|uint64,
+        quant_scale2: float, quant_offset2: float,
+        query: float|int8, key: query, value: query, pse_shift: query|float16, atten_mask: bool|int8|uint8,
         input_layout = 'BSH'|'BSND'|'BNSD'|'BNSD_BSND'|'NSD'|'TND', sparse_mode = 0|1|2|3|4)",
     .prepare = [](const auto& a) -> Outputs { return {prepare_infer_attention(prompt_version(a))[0]}; },
     .facts = [](const auto& a) { return infer_facts(prompt_version(a)); },
     .compute = [](const auto& a, Results out) { compute_infer_attention(prompt_version(a), out); },
+});
+
+// The wrapper drops `padding_mask`.
+const Define<NpuIncreFlashAttention> kIncrementalAttention({
+    .contract = R"(
+        dequant_scale1: float32|int64|uint64, quant_scale1: float32, dequant_scale2: float32|int64|uint64,
+        quant_scale2: float, quant_offset2: float, kv_padding_size: int64, query: float16|bfloat16|int8,
+        key: query|int8, value: key, pse_shift: query|float16, atten_mask: bool|int8|uint8,
+        block_table: int32[sequences, blocks], antiquant_scale: float[2, *steps], antiquant_offset: like(antiquant_scale),
+        input_layout = 'BSH'|'BSND'|'BNSD', inner_precise = 0|1)",
+    .prepare = [](const auto& a) -> Outputs {
+      const Output result = prepare_infer_attention(incremental_version(a))[0];
+      ANYPU_EXPECT(a.query.sym_size(a.input_layout.find('S')) == 1 && c10::SymIntArrayRef(result.shape) == a.query.sym_sizes(),
+                   "each sequence must have one query, and the values its width");
+      return {result};
+    },
+    .facts = [](const auto& a) { return infer_facts(incremental_version(a)); },
+    .compute = [](const auto& a, Results out) { compute_infer_attention(incremental_version(a), out); },
+    .picks = [](const auto& a, const Tensor& whole) { return cached_tokens(incremental_version(a), whole); },
 });
 
 }  // namespace

@@ -4,9 +4,11 @@
 #include <array>
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
 
 #include "vendor_ops/cores/attention/attention.h"
 #include "vendor_ops/cores/attention/layouts.h"
+#include "vendor_ops/cores/codes.h"
 
 namespace anypu::vendor_ops::attention {
 namespace {
@@ -200,7 +202,91 @@ Dequantization checked_steps(const char* name, const Tensor& stored, const Cache
   return {arranged(steps.scale), arranged(steps.offset)};
 }
 
+bool has_int8_queries(const Infer& a) { return a.query.scalar_type() == at::kChar; }
+
+Tensor one_scale(const Tensor& scale) {
+  return scale.element_size() == 8 ? codes::decode(scale.view(at::kLong), *find_dtype("int64")) : scale;
+}
+
+void check_product_steps(const Infer& a, const InferShapes& shapes) {
+  for (const Tensor& scale : {a.steps.scores, a.steps.weights, a.steps.sums}) {
+    ANYPU_EXPECT(scale.defined() ? has_int8_queries(a) && scale.sym_numel() == 1 : !has_int8_queries(a),
+                 "an int8 query, and no other, needs one scale after each product and one between them");
+  }
+  const Tensor &scale = a.steps.result_scale, &offset = a.steps.result_offset;
+  ANYPU_EXPECT(!scale.defined() || scale.sym_numel() == 1 || scale.sym_numel() == shapes.value_width * a.num_heads,
+               "the result's scale must have one value, or one for each channel of each head");
+  ANYPU_EXPECT(!offset.defined() || (scale.defined() && offset.sym_sizes() == scale.sym_sizes()),
+               "the result's offset needs a scale of the same shape");
+}
+
+Tensor quantized_result(const Infer& a, const Tensor& result) {
+  const auto by_channel = [&](const Tensor& values) { return values.reshape({values.numel() == 1 ? 1 : a.num_heads, 1, -1}); };
+  result.mul_(by_channel(a.steps.result_scale));
+  if (a.steps.result_offset.defined()) result.add_(by_channel(a.steps.result_offset));
+  return result.round_().clamp_(-128, 127);
+}
+
+// Without the lengths, a padding has no effect.
+bool pads_queries(const Infer& a, const InferShapes& shapes) {
+  return a.query_padding_size.defined() && !a.actual_seq_lengths.empty() && shapes.query.length > 1;
+}
+bool pads_keys(const Infer& a) { return a.kv_padding_size.defined() && !a.actual_seq_lengths_kv.empty(); }
+
+void align_to_the_right(Problem& problem, const Infer& a, const InferShapes& shapes) {
+  if (!pads_queries(a, shapes) && !pads_keys(a)) return;
+  const auto end = [](const Tensor& tokens, const Tensor& padding) { return tokens.size(2) - std::max<int64_t>(0, padding.item<int64_t>()); };
+  for (Sequence& sequence : problem.sequences) {
+    if (pads_queries(a, shapes)) sequence.first_query = end(problem.query, a.query_padding_size) - sequence.queries;
+    if (pads_keys(a)) sequence.first_key = end(problem.key, a.kv_padding_size) - sequence.keys;
+    // The kernel for single tokens then gives zeros.
+    if (sequence.first_key < 0 && problem.query.size(2) == 1) sequence.first_key = sequence.keys = 0;
+    ANYPU_EXPECT_VALUE(sequence.first_query >= 0 && sequence.first_key >= 0, "the padding leaves no room for sequence ", sequence.index);
+  }
+  // These have the padding too, and the core reads them from each sequence's first token.
+  for (Tensor* padded : {&problem.mask, &problem.bias, &problem.key_steps.scale, &problem.key_steps.offset, &problem.value_steps.scale, &problem.value_steps.offset}) {
+    if (!padded->defined()) continue;
+    const bool has_scores = padded == &problem.mask || padded == &problem.bias;
+    Tensors moved;
+    for (const Sequence& sequence : problem.sequences) {
+      const Tensor own = (*padded)[padded->size(0) == 1 ? 0 : sequence.index];
+      moved.push_back(has_scores ? own.roll({-sequence.first_query, -sequence.first_key}, {1, 2}) : own.roll(-sequence.first_key, 1));
+    }
+    *padded = at::stack(moved);
+  }
+}
+
+// The same call with the prefix in every sequence. Without `copies`, the keys and values only have their shapes.
+Infer with_prefix_joined(Infer a, bool copies) {
+  ANYPU_EXPECT(a.prefix.key.defined() == a.prefix.value.defined(), "the prefixes of key and value must come together");
+  if (!a.prefix.key.defined()) return a;
+  const InferShapes shapes(a);
+  ANYPU_EXPECT(!shapes.is_paged && !shapes.is_packed() && !a.key_rope.defined() && !a.query_padding_size.defined() && !a.kv_padding_size.defined() && !has_int8_queries(a),
+               "a shared prefix does not go with a cache, packed tokens, a rope part, padding or int8 queries");
+  const auto dim = static_cast<int64_t>(shapes.layout.find('S'));
+  expect_rank("key_shared_prefix", a.prefix.key, shapes.layout);
+  const c10::SymInt room = a.prefix.key.sym_size(dim), length = a.prefix.length.empty() ? room : a.prefix.length[0];
+  ANYPU_EXPECT(length >= 0 && length <= room, "actual_shared_prefix_len must be from 0 to ", room, ", but is ", length);
+  const auto join = [&](const char* name, const Tensor& prefix, const Tensor& own, const c10::SymInt& width) {
+    expect_shape(name, prefix, shape_in(shapes.layout, {1, shapes.key_heads, room, width}));
+    const auto shape = [&](const c10::SymInt& tokens) { return shape_in(shapes.layout, {shapes.query.batch, shapes.key_heads, tokens, width}); };
+    if (copies) return at::cat({prefix.narrow_symint(dim, 0, length).expand_symint(shape(length)), own}, dim);
+    return own.as_strided_symint(shape(length + shapes.key.length), c10::SymDimVector(own.dim(), c10::SymInt(0)));
+  };
+  a.key = join("key_shared_prefix", a.prefix.key, a.key, shapes.key.width);
+  a.value = join("value_shared_prefix", a.prefix.value, a.value, shapes.value_width);
+  for (c10::SymInt& keys : a.actual_seq_lengths_kv) keys += length;
+  return a;
+}
+
 void add_steps(Problem& problem, const Infer& a, const InferShapes& shapes, bool arrange) {
+  if (has_int8_queries(a)) {
+    if (!arrange) return;
+    // A card rounds the weights to int8 between the products. Here they stay in float32.
+    problem.scale *= one_scale(a.steps.scores).item<double>();
+    problem.value_steps.scale = (one_scale(a.steps.weights) * one_scale(a.steps.sums)).view({1, 1, 1, 1});
+    return;
+  }
   int64_t longest = 0;
   for (const Sequence& sequence : problem.sequences) longest = std::max(longest, sequence.keys);
   Extent cache{std::ssize(problem.sequences), shapes.key_heads, longest, shapes.key.width};
@@ -226,7 +312,8 @@ Problem infer_problem(const Infer& a, const InferShapes& shapes) {
   ANYPU_EXPECT(mask.defined() || single || a.sparse_mode == kMaskAndBand, "sparse_mode ", a.sparse_mode,
                " needs an atten_mask");
   if (!mask.defined()) return problem;
-  const int64_t mode = single ? kMask : a.sparse_mode;
+  const bool ignores_band = a.sparse_mode == kMaskAndBand && (pads_queries(a, shapes) || pads_keys(a));
+  const int64_t mode = single || ignores_band ? kMask : a.sparse_mode;
   set_visible_keys(problem.sequences, mode, a.pre_tokens, a.next_tokens);
   if (is_compressed(mode)) {
     ANYPU_EXPECT(mask.dim() >= 2 && mask.dim() <= 4 && mask.size(-1) == kCompressedSize &&
@@ -252,14 +339,21 @@ Outputs infer_outputs(const Infer& a, const QueryShapes& shapes, const c10::SymI
 
 }  // namespace
 
-Outputs prepare_infer_attention(const Infer& a) {
+Outputs prepare_infer_attention(const Infer& given) {
+  const Infer a = with_prefix_joined(given, /*copies=*/false);
   const InferShapes shapes(a);
+  check_product_steps(a, shapes);
+  for (const Tensor& padding : {a.query_padding_size, a.kv_padding_size}) {
+    ANYPU_EXPECT(!padding.defined() || (padding.sym_numel() == 1 && !shapes.is_paged && !shapes.is_packed()),
+                 "a padding is one number, and does not go with a cache or packed tokens");
+  }
   // A compiler's lengths may be symbols, so they are checked when its graph runs.
   if (!is_abstract(a.query) && a.query.numel() > 0) {
     Problem problem = infer_problem(a, shapes);
     add_steps(problem, a, shapes, /*arrange=*/false);
   }
-  return infer_outputs(a, shapes, shapes.value_width, a.query.scalar_type());
+  const at::ScalarType unquantized = has_int8_queries(a) ? at::kHalf : a.query.scalar_type();
+  return infer_outputs(a, shapes, shapes.value_width, a.steps.result_scale.defined() ? at::kChar : unquantized);
 }
 
 Outputs prepare_workspace(const Infer& a) {
@@ -291,8 +385,9 @@ Facts infer_facts(const Infer& a) {
           {"num_heads", fact(a.num_heads)}};
 }
 
-void compute_infer_attention(const Infer& a, Results out) {
-  if (a.query.numel() == 0) return;
+void compute_infer_attention(const Infer& given, Results out) {
+  if (given.query.numel() == 0) return;
+  const Infer a = with_prefix_joined(given, /*copies=*/true);
   const InferShapes shapes(a);
   Problem problem = infer_problem(a, shapes);
   add_steps(problem, a, shapes, /*arrange=*/true);
@@ -302,10 +397,14 @@ void compute_infer_attention(const Infer& a, Results out) {
   problem.key = shapes.keys_by_heads(a.key);
   problem.value = shapes.keys_by_heads(a.value);
   problem.key_tail = shapes.keys_by_heads(a.key_rope);
+  align_to_the_right(problem, a, shapes);
 
   const Tensor max = a.query.new_empty(problem.query.narrow(3, 0, 1).sizes(), at::kFloat);
   const Tensor sum = max.new_empty(max.sizes());
-  attend(problem, {by_heads(out[0], shapes.output_layout, a.num_heads), max, sum});
+  const Tensor result = by_heads(out[0], shapes.output_layout, a.num_heads);
+  const Tensor unquantized = a.steps.result_scale.defined() ? max.new_empty(result.sizes()) : result;
+  attend(problem, {unquantized, max, sum});
+  if (a.steps.result_scale.defined()) result.copy_(quantized_result(a, unquantized));
   if (!a.softmax_lse_flag) return;
   // The kernel marks a query that sees no key with plus infinity.
   by_heads(out[1], shapes.lse_layout(), a.num_heads)

@@ -11,6 +11,18 @@ struct CacheSteps {
   int64_t mode = 0;
 };
 
+// For int8 queries, the scales after the first product, before the second and after it. For an int8 result,
+// its scale and offset.
+struct ProductSteps {
+  Tensor scores, weights, sums, result_scale, result_offset;
+};
+
+// Keys and values that come before those of every sequence.
+struct SharedPrefix {
+  Tensor key, value;
+  std::vector<c10::SymInt> length;
+};
+
 // One kernel serves several schemas. These are its arguments, by the names of the first.
 struct Infer {
   Tensor query, key, value, query_rope, key_rope, pse_shift, atten_mask, block_table, sink;
@@ -24,6 +36,10 @@ struct Infer {
   bool softmax_lse_flag;
   // Whether one query for each sequence goes to a kernel of its own.
   bool has_single_kernel = true;
+  ProductSteps steps;
+  // With these the tokens are aligned to the right, and end this far before the tensor does.
+  Tensor query_padding_size, kv_padding_size;
+  SharedPrefix prefix;
 };
 
 // The hooks of its operators. See Operator.

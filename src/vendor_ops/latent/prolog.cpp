@@ -126,6 +126,19 @@ void compute_prolog(const auto& a, double query_factor, double key_factor, Resul
   "dequant_scale_w_dkv_kr: float32[1, down], smooth_scales_cq: float32[1, rank], quant_scale_ckv: float32, " \
   "quant_scale_ckr: float32"
 
+const Define<NpuMlaProlog> kPrologV1({
+    .contract = "token_x: bfloat16, " ANYPU_PROLOG,
+    .check = check_prolog<NpuMlaProlog>,
+    .prepare =
+        [](const auto& a) {
+          Outputs outputs = query_outputs(a, 0);
+          outputs.pop_back();
+          return outputs;
+        },
+    .compute = [](const auto& a, Results out) { compute_prolog(a, 1, 1, out); },
+    .picks = [](const auto& a, const Tensor& whole) { return latent_part(whole, a.cache_mode, a.cache_index); },
+});
+
 const Define<NpuMlaPrologV2> kPrologV2({
     .contract = ANYPU_PROLOG,
     .check = check_prolog<NpuMlaPrologV2>,

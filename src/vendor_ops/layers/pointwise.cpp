@@ -51,7 +51,8 @@ const Define<NpuGeluBackward> kPlainGeluBackward({
       return {Output::tensor(at::infer_size_symint(left, right), at::result_type(a.grad_output, a.input))};
     },
     .reference = [](const auto& a) -> Tensors {
-      return {at::gelu_backward(as_float(a.grad_output), as_float(a.input), a.approximate)};
+      const auto [grad, x] = at::expand_outplace(a.grad_output, a.input);
+      return {at::gelu_backward(as_float(*grad).contiguous(), as_float(*x).contiguous(), a.approximate)};
     },
 });
 

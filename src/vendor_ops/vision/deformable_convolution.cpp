@@ -95,8 +95,8 @@ const Define<NpuDeformableConv2dbk> kDeformableConvolutionBackward({
       const auto [samples, weight, bias] = at::convolution_backward(
           as_float(a.grad_output), as_float(a.offset_out), as_float(a.weight), a.weight.sizes().slice(0, 1),
           a.kernel_size, {0, 0}, {1, 1}, false, {0, 0}, a.groups, {true, true, true});
-      const Tensors moved = differentiate(
-          {as_float(a.input), as_float(a.offset)},
+      // In float64, since the gradient of an offset is the small difference of its corners' large sums.
+      const Tensors moved = differentiate({a.input.to(at::kDouble), a.offset.to(at::kDouble)},
           [&](const Tensors& x) { return Tensors{deformed_samples(a, x[0], x[1])}; }, samples);
       return {moved[0], weight, moved[1], bias};
     },

@@ -48,6 +48,9 @@ struct Problem {
   // If defined, it decides in place of the numbers: a bit for each of [heads, queries, keys], sequence after
   // sequence.
   Tensor dropout_mask;
+
+  // How many queries and keys each entry of the mask stands for.
+  int64_t mask_rows = 1, mask_keys = 1;
 };
 
 // What the forward pass writes and the backward pass reads.

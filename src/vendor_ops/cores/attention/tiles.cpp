@@ -68,6 +68,16 @@ Tensor whole_keys(const Tiling& tiling, const Job& job) {
   return problem.key_tail.defined() ? at::cat({key, for_each_head(tiling, job, problem.key_tail)}, 2) : key;
 }
 
+Tensor mask_in(const Problem& problem, const Job& job, const Tile& tile) {
+  if (problem.mask_rows == 1 && problem.mask_keys == 1) return scores_in(problem.mask, job, tile);
+  const auto entries = [&](int64_t first, int64_t count, int64_t each) {
+    return at::arange(first, first + count, problem.mask.options().dtype(at::kLong)).floor_divide_(each);
+  };
+  return job.heads_in(problem.mask[job.sequence.index])
+      .index_select(1, entries(tile.first_row, tile.rows, problem.mask_rows))
+      .index_select(2, entries(tile.first_key, tile.keys, problem.mask_keys));
+}
+
 }  // namespace
 
 Tensor scores_in(Tensor tensor, const Job& job, const Tile& tile) {
@@ -146,8 +156,7 @@ Tensor Scores::of(const Tile& tile, const Tensor& buffer) const {
   if (problem.bias.defined()) {
     scores.add_(scores_in(problem.bias, job, tile), problem.bias_scale * std::numbers::log2e);
   }
-  if (problem.mask.defined())
-    scores.masked_fill_(scores_in(problem.mask, job, tile).to(at::kBool), -INFINITY);
+  if (problem.mask.defined()) scores.masked_fill_(mask_in(problem, job, tile).to(at::kBool), -INFINITY);
   // A band cuts a triangle from each end of the tile.
   const auto hide = [&](const Tensor& triangle, int64_t corner, int64_t not_before) {
     const int64_t begin = std::max({corner, tile.first_key, not_before});
