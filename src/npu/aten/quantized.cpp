@@ -108,7 +108,7 @@ at::Tensor clone_quantized(const at::Tensor& self, std::optional<at::MemoryForma
 }
 
 at::Tensor flip_quantized(const at::Tensor& self, c10::IntArrayRef dims) {
-  TORCH_CHECK(is_per_tensor(self), "flip takes only tensors that are quantized with one scale",
+  TORCH_CHECK(is_per_tensor(self), "flip: Setting strides is possible only on uniformly quantized tensors",
               ops_error(ErrorCode::kNotSupported));
   at::Tensor flipped = empty_with_parameters_of(self);
   integers_of(flipped).copy_(integers_of(self).flip(dims));

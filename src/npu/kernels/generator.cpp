@@ -144,7 +144,9 @@ class NpuGenerator final : public c10::GeneratorImpl {
                 state.offset, pta_error(ErrorCode::kValue));
     const runtime::Capture* capture = current_capture();
     TORCH_CHECK(capture == nullptr || state.seed == state_.seed,
-                "A generator cannot get another seed during a capture, since a replay would not repeat that.",
+                "A generator cannot get another seed during a capture, since a replay would not repeat that. "
+                "NPUGeneratorImpl::set_current_seed can be called during stream capture only if new seed is "
+                "the same as the original seed.",
                 pta_error(ErrorCode::kNotSupported));
     state_.seed = state.seed;
     offset_in(capture) = state.offset;

@@ -77,6 +77,10 @@ LIMITS = {
         *(lambda d=d: F.group_norm(t(2, 4, dtype=bfloat16), 2, t(4, dtype=d)) for d in (float32, bfloat16)),
     ),
     "addcmul": ("A2 A3 950", lambda: t(2).addcmul(torch.tensor(2.0), t(2)), lambda: t(2).addcmul(t(2), t(2))),
+    "addcmul's summand": (
+        "A2 A3 950",
+        *(lambda on=on: torch.ones((), device=on).addcmul(t(2), t(2)) for on in ("cpu", "npu")),
+    ),
     "conv3d": (
         "A2 A3",
         *(lambda n=n: F.conv3d(t(1, 1, 1, 2, 2), t(1, 1, 1, 2, 2), stride=n) for n in (64, 63)),

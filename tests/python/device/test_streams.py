@@ -104,7 +104,7 @@ def test_threads_share_streams():
 def test_bad_devices_raise_the_vendors_errors():
     with pytest.raises(AssertionError, match="ERR00003"):
         torch.npu.get_device_name(4)
-    with pytest.raises(ValueError, match="Expected an npu device"):
+    with pytest.raises(ValueError, match="Expected a npu device"):
         torch.npu.set_device("cpu")
     with pytest.raises(RuntimeError, match="no device npu:9"):
         torch.npu.set_device(9)

@@ -8,6 +8,8 @@ CUDA_SCRIPT = """
     import os, torch, torch.distributed as dist
 
     assert torch.cuda.is_available() and dist.is_nccl_available()
+    assert torch.cuda.amp.grad_scaler.GradScaler is torch.npu.amp.GradScaler
+    assert torch.cuda.default_generators[1].device.type == "npu" and dist.distributed_c10d.ProcessGroupNCCL
     rank = int(os.environ["LOCAL_RANK"])
     device = torch.device("cuda", rank)
     torch.cuda.set_device(device)

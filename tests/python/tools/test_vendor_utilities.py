@@ -191,3 +191,15 @@ def test_the_vendors_batch_norm_function_on_one_rank():
     expected = F.batch_norm(x, None, None, training=True)
     expected.pow(3).sum().backward()
     torch.testing.assert_close([result.cpu(), moved.grad.cpu()], [expected, x.grad], rtol=1e-4, atol=1e-4)
+
+
+def test_arguments_that_a_card_takes_for_a_device(monkeypatch):
+    monkeypatch.setenv("TORCH_NPU_DEVICE_CAPABILITY", "8.0")
+    assert npu.get_device_capability(npu.get_device_name()) == (8, 0)
+    with npu.device(1):
+        assert npu.Stream(-0.5).device_index == 1
+    npu.init()
+    with pytest.raises(AssertionError, match="Invalid peer device id"):
+        npu.can_device_access_peer(0, -1)
+    with pytest.raises(AssertionError, match="Invalid device argument"):
+        npu.memory_allocated(9)

@@ -2,7 +2,7 @@
 
 from anypu._native import C
 
-from ..npu import _flags, _properties, _runtime, streams
+from ..npu import _flags, _properties, _runtime, memory, streams
 from . import _cd as _cd
 from . import _distributed_c10d as _distributed_c10d
 
@@ -10,6 +10,7 @@ _NPUTaskGroupHandle = C.npu.TaskGroup
 _weak_ref_tensor = C.npu.weak_alias_of
 _npu_getOption, _npu_setOption = _flags.get_option, _flags.set_option
 _npu_get_soc_version = _properties.get_soc_version
+_npu_hostEmptyCache = memory.host_empty_cache
 _npurt = _runtime
 
 

@@ -88,6 +88,11 @@ def _replace_cuda_module() -> None:
     )
     for name in ("_record_memory_history", "_snapshot", "_dump_snapshot"):
         setattr(torch.cuda.memory, name, getattr(npu.memory, name))
+    for name in ("autocast_mode", "common", "grad_scaler"):
+        setattr(torch.cuda.amp, name, getattr(npu.amp, name))
+    torch.cuda.default_generators = npu.default_generators
+    vars(torch._C)["_host_emptyCache"] = npu.host_empty_cache
+    when_imported("torch.utils.cpp_extension", lambda builder: _wrap(builder, "include_paths", {0}))
     npu._device.DEVICE_TYPES.add("cuda")
 
 
@@ -132,6 +137,8 @@ def _replace_distributed() -> None:
         is_nccl_available=vars(dist)["is_hccl_available"], init_device_mesh=dist.device_mesh.init_device_mesh
     )
     vars(dist)["ProcessGroupNCCL"] = ProcessGroupHCCL
+    # Where PyTorch has its own, it would take ours for that and call what only NCCL has.
+    vars(dist.distributed_c10d).setdefault("ProcessGroupNCCL", ProcessGroupHCCL)
     when_imported("torch.distributed.fsdp", lambda fsdp: _wrap(fsdp.FullyShardedDataParallel, "__init__"))
 
 

@@ -53,7 +53,6 @@ def _checked(stream: torch.Stream) -> torch.Stream:
 
 
 def _plain_index(call: str, device: DeviceLike) -> int:
-    index = existing_index(device)
     if type(device) is not int:
         C.npu.note_finding(
             "kernel-limit",
@@ -65,6 +64,7 @@ def _plain_index(call: str, device: DeviceLike) -> int:
             code=2,
             words="device must be an int",
         )
+    index = existing_index(device)
     starts_a_card(f"torch.npu.{call}")
     return index
 

@@ -14,7 +14,8 @@ _SYNC_MODES = ["default", "warn", "error"]
 def set_sync_debug_mode(debug_mode: int | str) -> None:
     """Makes operators that wait for the device warn (1, "warn") or raise (2, "error")."""
     if debug_mode not in (*_SYNC_MODES, 0, 1, 2):
-        message = f"debug_mode must be one of {', '.join(_SYNC_MODES)}, not {debug_mode!r}"
+        choices = ", ".join(f"`{mode}`" for mode in _SYNC_MODES) if isinstance(debug_mode, str) else "0,1,2"
+        message = f"invalid value of debug_mode, expected one of {choices}, and not {debug_mode!r}"
         raise RuntimeError(message + pta_error(ErrCode.VALUE))
     C.npu.set_sync_debug_mode(_SYNC_MODES.index(debug_mode) if isinstance(debug_mode, str) else debug_mode)
 

@@ -26,9 +26,10 @@ def device_index(device: DeviceLike) -> int:
         return device.idx
     if isinstance(device, torch.device):
         if device.type not in DEVICE_TYPES:
-            raise ValueError(f"Expected an npu device, but got: {device}" + pta_error(ErrCode.VALUE))
+            raise ValueError(f"Expected a npu device, but got: {device}" + pta_error(ErrCode.VALUE))
         device = device.index
-    if device is None:
+    # A card takes a float for the current device too.
+    if device is None or isinstance(device, float):
         return C.npu.current_device()
     if not isinstance(device, int):
         raise TypeError(
@@ -37,10 +38,11 @@ def device_index(device: DeviceLike) -> int:
     return device
 
 
-def existing_index(device: DeviceLike) -> int:
+def existing_index(device: DeviceLike, words: str = "Invalid device id") -> int:
+    """`words` are those of the card's error."""
     index = device_index(device)
     if not 0 <= index < device_count():
-        message = f"Invalid device id {index}: the device count is {device_count()}"
+        message = f"{words} {index}: the device count is {device_count()}"
         raise AssertionError(message + pta_error(ErrCode.VALUE))
     return index
 

@@ -43,8 +43,8 @@ def set_option(option: Mapping[str, object]) -> None:
     texts = {name: str(value) for name, value in option.items()}
     for name, text in texts.items():
         if text not in _OPTION_CHOICES.get(name, [text]):
-            choices = ", ".join(_OPTION_CHOICES[name])
-            raise ValueError(f"{name} must be one of {choices}, not {text!r}" + pta_error(ErrCode.VALUE))
+            message = f"value of {name} should be in {_OPTION_CHOICES[name]} but got {text}"
+            raise ValueError(message + pta_error(ErrCode.VALUE))
         if name not in _OPTION_NAMES:
             close = difflib.get_close_matches(str(name), _OPTION_NAMES, 1)
             note_bad_setting(

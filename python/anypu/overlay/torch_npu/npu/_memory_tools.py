@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+import torch
+
 from anypu._native import C
 
 from ..utils._error_code import ErrCode, pta_error, unsupported
@@ -58,14 +60,19 @@ def record_memory_history(
     C.npu.record_memory_history(max_entries if enabled in ("all", True) else 0, bool(enabled and context))
 
 
-def snapshot(device: DeviceLike = None) -> dict[str, Any]:
+def snapshot(device: DeviceLike = None, augment_with_fx_traces: bool = False) -> dict[str, Any]:
     """Every device's segments and recorded steps, in the format of PyTorch's memory viewer."""
-    return C.npu.memory_snapshot()
+    taken = C.npu.memory_snapshot()
+    # Older releases of PyTorch keep no record of a compiled graph's nodes.
+    augment = getattr(torch._utils, "_augment_memory_snapshot_stack_traces", None)
+    return augment(taken) if augment_with_fx_traces and augment else taken
 
 
-def dump_snapshot(filename: str | os.PathLike[str] = "dump_snapshot.pickle") -> None:
+def dump_snapshot(
+    filename: str | os.PathLike[str] = "dump_snapshot.pickle", augment_with_fx_traces: bool = False
+) -> None:
     with open(filename, "wb") as file:
-        pickle.dump(snapshot(), file)
+        pickle.dump(snapshot(None, augment_with_fx_traces), file)
 
 
 def memory_snapshot() -> list[dict[str, Any]]:

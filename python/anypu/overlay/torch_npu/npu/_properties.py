@@ -64,8 +64,7 @@ def get_device_name(device_name: DeviceLike = None) -> str:
 
 
 def get_device_capability(device: DeviceLike = None) -> tuple[int, int] | None:
-    """None, as on a card, unless TORCH_NPU_DEVICE_CAPABILITY gives a "major.minor"."""
-    existing_index(device)
+    """None, as on a card, unless TORCH_NPU_DEVICE_CAPABILITY gives a "major.minor". `device` is unused."""
     given = re.fullmatch(r"\s*(\d+)\.(\d+)\s*", os.environ.get("TORCH_NPU_DEVICE_CAPABILITY", ""))
     if given:
         return int(given[1]), int(given[2])
@@ -86,7 +85,7 @@ def is_bf16_supported(including_emulation: bool = False) -> bool:
 
 
 def can_device_access_peer(device_id: DeviceLike, peer_device_id: DeviceLike) -> bool:
-    return existing_index(device_id) != existing_index(peer_device_id)
+    return existing_index(device_id) != existing_index(peer_device_id, "Invalid peer device id")
 
 
 def current_blas_handle() -> None:

@@ -98,7 +98,8 @@ class NPUGraph:
         """The graph whose capture began on the current stream."""
         graph = _capturing.get(streams.current_stream())
         if graph is None or not is_current_stream_capturing():
-            raise RuntimeError("The current stream is not being captured" + pta_error(ErrCode.VALUE))
+            message = "The current stream is not being captured, or is in a torch.accelerator.Graph capture"
+            raise RuntimeError(message + pta_error(ErrCode.VALUE))
         return graph
 
     def register_generator_state(self, generator: torch.Generator) -> None:

@@ -60,6 +60,10 @@ def _flatten(stats: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int
             yield prefix + name, value
 
 
+def _index_for_stats(device: DeviceLike) -> int:
+    return existing_index(device, "Invalid device argument")
+
+
 def _total(stat: str, figure: str, device: DeviceLike) -> int:
     stats = memory_stats_as_nested_dict(device)
     return stats[stat]["all"][figure] if stats else 0
@@ -67,7 +71,7 @@ def _total(stat: str, figure: str, device: DeviceLike) -> int:
 
 def memory_stats_as_nested_dict(device: DeviceLike = None) -> dict[str, Any]:
     """Empty until the device has started."""
-    return C.npu.memory_stats(existing_index(device)) if is_initialized() else {}
+    return C.npu.memory_stats(_index_for_stats(device)) if is_initialized() else {}
 
 
 def memory_stats(device: DeviceLike = None) -> dict[str, int]:
@@ -91,11 +95,11 @@ def max_memory_reserved(device: DeviceLike = None) -> int:
 
 
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
-    C.npu.reset_peak_stats(existing_index(device))
+    C.npu.reset_peak_stats(_index_for_stats(device))
 
 
 def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
-    C.npu.reset_accumulated_stats(existing_index(device))
+    C.npu.reset_accumulated_stats(_index_for_stats(device))
 
 
 # Older names.
