@@ -9,17 +9,26 @@ from torch.utils._pytree import tree_leaves
 from fused import table
 from fused.samples import SAMPLES, group_of_one
 
-# A card's kernels refuse their samples, which are small, in float32 or on one rank.
+# A card's kernels refuse their samples, which are small, in float32, not in tiles or on one rank.
 ONLY_WITHOUT_A_CARD = {
     "npu_all_gather_base_mm",
+    "npu_all_gather_quant_mm",
+    "npu_all_to_all_matmul",
+    "npu_all_to_all_quant_matmul",
+    "npu_alltoallv_quant_gmm",
     "npu_apply_rotary_pos_emb",
+    "npu_dual_level_quant_matmul",
     "npu_dynamic_block_quant",
     "npu_fused_infer_attention_score_v2",
     "npu_fused_infer_attention_score_v2.out",
     "npu_interleave_rope",
+    "npu_matmul_all_to_all",
     "npu_mm_reduce_scatter_base",
     "npu_moe_distribute_dispatch_v2",
     "npu_prompt_flash_attention",
+    "npu_quant_gmm_alltoallv",
+    "npu_quant_matmul_all_to_all",
+    "npu_quant_matmul_reduce_sum",
     "npu_quant_mm_reduce_scatter",
     "_C_ascend::grouped_matmul_swiglu_quant_weight_nz",
     "_C_ascend::grouped_matmul_swiglu_quant_weight_nz_tensor_list",

@@ -64,7 +64,7 @@ def quantizers_by_hand(x, gamma):
     yield "npu_dynamic_mx_quant_with_dual_axis", {"input": x}
     yield "npu_swiglu_mx_quant_with_dual_axis", {"x": x, "group_index": ends}
     yield "_npu_swiglu_backward_mx_quant_with_dual_axis", {"x": x.repeat(1, 4), "y_grad": x.repeat(1, 2)}
-    yield "npu_group_quant", {"x": x, "scale": scales(2, 16), "group_index": ends, "offset": scales(1)}
+    yield "npu_group_quant", {"x": x, "scale": 1 / scales(2, 16), "group_index": ends, "offset": scales(1)}
     given = {"x": x, "scale": scales(16, dtype=f16), "zero_point": integers(16), "y": integers(4, 16)}
     yield "atb::_npu_quantize_per_tensor", given
     update = {"indices": torch.tensor([1, 0]).int(), "updates": x.view(2, 2, 16), "quant_scales": scales(16)}
