@@ -73,13 +73,15 @@ EngineBackend::EngineBackend(GroupSpec spec, Rules rules, c10::intrusive_ptr<Opt
 
 void EngineBackend::setTimeout(std::chrono::milliseconds timeout) { timeout_ = options_->timeout = timeout; }
 
-c10::intrusive_ptr<c10d::Backend> EngineBackend::split(const c10::intrusive_ptr<c10d::Store>& store,
+c10::intrusive_ptr<c10d::Backend> EngineBackend::split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
                                                        const std::vector<int>& ranks,
                                                        const c10::intrusive_ptr<Options>& options) {
+  const uint64_t ordinal = splits_++;
   const auto place = std::ranges::find(ranks, spec_.rank);
   if (place == ranks.end()) return nullptr;
-  // Every back end of the new group gets the same store.
-  GroupSpec part{c10::make_intrusive<c10d::PrefixStore>(rules_.backend(), store),
+  // PyTorch names its store by how many groups a rank has, and ranks may differ in that.
+  const std::string prefix = c10::str("split/", generation_of(spec_), "/", ordinal, "/", ranks.front());
+  GroupSpec part{c10::make_intrusive<c10d::PrefixStore>(prefix, spec_.store),
                  static_cast<int>(place - ranks.begin()), static_cast<int>(ranks.size()),
                  options ? options->timeout : timeout_.load()};
   for (const int rank : ranks)

@@ -33,6 +33,7 @@ class EngineBackend : public torch_compat::Backend {
   void shutdown() override;
   // Like shutdown(), but the next call joins the other ranks anew, which ends a failure.
   void reconnect();
+  const GroupSpec& spec() const { return spec_; }
   bool is_on_one_host() { return healthy_communicator()->group().mirror() == nullptr; }
 
   bool supportsSplitting() const override { return torch_compat::kSplitsAnyBackend; }
@@ -80,7 +81,6 @@ class EngineBackend : public torch_compat::Backend {
   // Another group of the same back end. The options may be another back end's, or null.
   virtual c10::intrusive_ptr<c10d::Backend> make_subgroup(GroupSpec spec, const Options* options) = 0;
 
-  const GroupSpec& spec() const { return spec_; }
   bool is_coalescing();
   Job start(const char* name, c10d::OpType type) const;
   template <class CallOptions>
@@ -108,6 +108,7 @@ class EngineBackend : public torch_compat::Backend {
   c10::intrusive_ptr<Options> options_;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<uint64_t> submitted_ = 0;
+  std::atomic<uint64_t> splits_ = 0;
   mutable StagingBuffers staging_buffers_;
   std::mutex mutex_;
   CommunicatorPtr communicator_;

@@ -137,7 +137,7 @@ class NpuSymmetricAllocator final : public torch_compat::SymmetricMemoryAllocato
     auto* backend = dynamic_cast<EngineBackend*>(group.getBackend(npu::kNpu).get());
     if (backend == nullptr || !backend->is_on_one_host() || !npu::executor().abilities.memory_is_on_host)
       return {};
-    c10d::Store& store = *group.getStore();
+    c10d::Store& store = *backend->spec().store;
     const int64_t turn = store.add(c10::str("anypu/symmetric/", group.getRank()), 1);
     std::vector<int> everyone(group.getSize());
     std::iota(everyone.begin(), everyone.end(), 0);
