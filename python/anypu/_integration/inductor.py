@@ -115,6 +115,11 @@ class _SubgraphWrapper(_QueuesKernels, SubgraphPythonWrapperCodegen):
 
 
 class _Wrapper(_QueuesKernels):
+    def write_header(self) -> None:
+        super().write_header()
+        # The generated module asks, so that one from the cache follows the flag too.
+        self.header.writeline("torch.npu._static_kernels.make_folder_if_asked()")
+
     @staticmethod
     def create(is_subgraph: bool, *subgraph: Any, **options: Any) -> PythonWrapperCodegen:
         return _SubgraphWrapper(*subgraph, **options) if is_subgraph else _Wrapper()

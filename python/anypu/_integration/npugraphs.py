@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from anypu._native import C
-from torch_npu.npu import graphs
+from torch_npu.npu import _static_kernels, graphs
 
 _log = logging.getLogger("torch_npu.aclgraph")
 # The graph, and its inputs and outputs.
@@ -52,6 +52,7 @@ def _replayed(module: torch.fx.GraphModule, _: object) -> Callable[..., Any]:
             (value.shape, value.stride()) if isinstance(value, torch.Tensor) else value for value in inputs
         )
         if key not in captures:
+            _static_kernels.make_folder_if_asked()
             captures[key] = _capture(module, inputs, device)
         if (captured := captures[key]) is None:
             return module(*inputs)

@@ -54,6 +54,8 @@ def _renaming(function: Callable[..., Any], overload: Any) -> Callable[..., Any]
 def _accept_old_names_of(overload: Any) -> None:
     for operator in (operator_of(overload.name), packet_of(overload.name)) if overload.old_names else ():
         operator._op = _renaming(operator._op, overload)
+        # TorchScript knows an operator by the identity of this function.
+        torch.jit._builtins._register_builtin(operator._op, overload.name.partition(".")[0])
 
 
 def accept_old_names(_: ModuleType) -> None:

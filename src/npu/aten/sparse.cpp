@@ -14,7 +14,9 @@
 #include "npu/aten/sparse_operators.h"
 #include "npu/errors.h"
 #include "npu/findings/findings.h"
+#include "npu/handles.h"
 #include "npu/kernels/library.h"
+#include "npu/rules/cpu_fallback.h"
 
 // PyTorch exports this, but does not install its header.
 namespace at::native {
@@ -116,11 +118,14 @@ at::Tensor& multiply_sparse(const at::Tensor& self, const at::Tensor& other, at:
 at::Tensor largest_of_sparse(const at::Tensor& self) { return self.to_dense().max(); }
 
 void reduce_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  note_finding({.rule = runtime::Rule::kCpuFallback,
-                .operation = c10::toString(op.operator_name()),
-                .card_does = "A card copies the sparse tensor to the CPU, and reduces it there.",
-                .evidence = "Ascend/pytorch torch_npu/csrc/aten/ops/SparseCsrReductionFallbackKernelNpu.cpp",
-                .instead = "Reduce a dense tensor."});
+  if (chip().has_kernel_list) {
+    CardFinding finding = fallback_of(c10::toString(op.operator_name()));
+    finding.card_does = "A card copies the sparse tensor to the CPU, and reduces it there.";
+    finding.evidence = "Ascend/pytorch torch_npu/csrc/aten/ops/SparseCsrReductionFallbackKernelNpu.cpp";
+    finding.instead = "Reduce a dense tensor.";
+    note_finding(finding);
+    warn_of_fallback_once(finding.operation, "will fall back to CPU");
+  }
   c10::IValue& self = torch::jit::peek(*stack, 0, op.schema().arguments().size());
   const c10::Device device = self.toTensor().device();
   self = self.toTensor().cpu();

@@ -9,6 +9,7 @@
 #include "npu/rules/arguments.h"
 #include "npu/rules/card_scope.h"
 #include "npu/rules/compile_mode.h"
+#include "npu/rules/cpu_fallback.h"
 
 namespace anypu::npu {
 namespace {
@@ -28,28 +29,6 @@ bool falls_back_to_cpu(const c10::OperatorHandle& op, const OperatorRules& rules
   return chip().has_kernel_list && !rules.on_card && !rules.runs_in_parts &&
          !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd) &&
          !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
-}
-
-CardFinding fallback_of(const std::string& name) {
-  static const bool is_forbidden =
-      parse_number<int>(variable("TORCH_NPU_FALLBACK_CPU_DISABLE").value_or("")).value_or(0) != 0;
-  CardFinding finding{.rule = runtime::Rule::kCpuFallback,
-                      .operation = name,
-                      .card_does = "The vendor lists no kernel, so a card would run it on the CPU.",
-                      .chips = "all",
-                      .evidence = "op-plugin op_plugin_functions.yaml",
-                      .instead = "Write it with operators that have a kernel, or keep it out of the step.",
-                      .always_raises = is_forbidden};
-  if (is_forbidden) finding.error.words = "CPU fallback is disabled by TORCH_NPU_FALLBACK_CPU_DISABLE=1.";
-  return finding;
-}
-
-void warn_of_fallback_once(const std::string& name) {
-  static std::mutex mutex;
-  static auto& warned = *new std::unordered_set<std::string>();
-  if (const std::lock_guard lock(mutex); !warned.insert(name).second) return;
-  TORCH_WARN("CAUTION: The operator '", name,
-             "' is not currently supported on the NPU backend and will fall back to run on the CPU.");
 }
 
 }  // namespace
@@ -111,7 +90,7 @@ void Verdict::deliver_breaches(const c10::FunctionSchema& schema,
       continue;
     }
     note_finding(finding);
-    if (rule == nullptr) warn_of_fallback_once(finding.operation);
+    if (rule == nullptr) warn_of_fallback_once(finding.operation, "will fall back to run on the CPU");
   }
 }
 

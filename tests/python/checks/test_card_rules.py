@@ -33,11 +33,17 @@ def test_the_vendors_switch_forbids_fallbacks_and_otherwise_they_warn_once():
         import os, warnings, torch
         warnings.simplefilter("always")
         x = torch.ones(2).npu()
+        try:
+            torch.eye(2).to_sparse_csr().npu().sum(1, keepdim=True)
+        except RuntimeError as error:
+            print(error)
         x.var(correction=0.5), print("started"), x.fmax(x), x.fmax(x)
     """
-    assert run_on(code).stderr.count("'aten::fmax' is not currently supported") == 1
+    warned = run_on(code).stderr
+    assert warned.count("'aten::fmax' is not currently supported") == 1 == warned.count("fall back to CPU")
     failed = run_on(code, TORCH_NPU_FALLBACK_CPU_DISABLE="1", status=1)
     assert "started" in failed.stdout and "CPU fallback is disabled" in failed.stderr
+    assert "_sparse_csr_sum" in failed.stdout
 
 
 def test_the_generic_chip_has_no_restrictions():

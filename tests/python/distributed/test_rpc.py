@@ -100,3 +100,7 @@ def test_maps_are_one_to_one():
         with pytest.raises(ValueError, match=r"1-to-1|npu device"):
             chosen.set_device_map("other", bad)
     assert chosen.device_maps == {"other": {torch.device("npu:0"): torch.device("npu:1")}}
+    chosen.set_devices([0, "npu:1"])
+    assert chosen.devices == [torch.device("npu:0"), torch.device("npu:1")]
+    with pytest.raises(ValueError, match="distinct npu devices"):
+        chosen.set_devices([0, "npu:0"])

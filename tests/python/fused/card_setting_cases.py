@@ -88,3 +88,12 @@ def test_the_vendors_scaler_cannot_step_a_fused_optimizer():
     with pytest.raises(TypeError, match="unexpected keyword argument 'grad_scaler'"):
         step(torch.npu.amp.GradScaler())
     assert step(torch.npu.amp.GradScaler(enabled=False)) == [0, 0]
+
+
+def test_determinism_is_not_switched_in_a_compiled_function():
+    def switch(x):
+        return torch.npu.disable_deterministic_with_backward(x + 1)
+
+    assert switch(ones(2)).tolist() == [2, 2]
+    with pytest.raises(AssertionError, match="forbidden callable"):
+        torch.compile(switch, backend="eager")(ones(2))

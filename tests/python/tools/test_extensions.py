@@ -15,10 +15,14 @@ def test_an_extension_for_the_host_links_and_one_for_the_card_says_why_not(tmp_p
     (tmp_path / "card.cpp").write_text("#include <torch_npu/csrc/framework/OpCommand.h>")
     (tmp_path / "typo.cpp").write_text("#include <vectr>")
     code = """
-        import ctypes, os, pytest, torch_npu
+        import ctypes, os, pytest
         from torch.utils.cpp_extension import load
+        from torch_npu.utils.cpp_extension import NpuExtension
         flags = [f"-L{os.environ['ASCEND_HOME_PATH']}/lib64", "-lascendcl"]
-        flags += [f"-L{torch_npu.__path__[0]}/lib", "-ltorch_npu"]
+        extension = NpuExtension("host", ["host.cpp"])
+        assert "torch_npu" in extension.libraries and extension.language == "c++"
+        flags += [f"-L{each}" for each in extension.library_dirs]
+        flags += [f"-l{each}" for each in extension.libraries]
         def build(name):
             return load(name, [f"{name}.cpp"], extra_ldflags=flags, is_python_module=False, verbose=True)
         build("host")
@@ -91,3 +95,23 @@ def test_static_kernels_make_their_folder_and_change_nothing(tmp_path, monkeypat
             safe_resolve_output_dir(path)
     with pytest.raises(RuntimeError, match="failed to create"):
         safe_resolve_output_dir("no/parent")
+
+
+@pytest.mark.parametrize("backend", ["inductor", "npugraphs"])
+def test_the_flag_of_static_kernels_makes_one_folder_for_a_compiled_function(backend, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path.resolve())
+    monkeypatch.setattr(torch.npu.aclnn, "_use_static_aclnn_kernel", True)
+    # Inductor needs no compiler for a product.
+    square, x = torch.compile(lambda x: x @ x, backend=backend), torch.randn(5, 5)
+    for _ in range(2):
+        torch.testing.assert_close(square(x.npu()).cpu(), x @ x)
+    assert len(list(tmp_path.glob("*_kernel_aot_optimization_build_outputs"))) == 1
+
+
+def test_static_kernels_are_chosen_from_a_folder(tmp_path):
+    torch.npu._aclnn_reselect_static_kernel()
+    torch.npu._aclnn_reselect_static_kernel_with_path(str(tmp_path))
+    bad = {tmp_path: "a string", "a\0": "null byte", f"{tmp_path}/no": "to resolve", __file__: "a directory"}
+    for path, reason in bad.items():
+        with pytest.raises(RuntimeError, match=reason):
+            torch.npu._aclnn_reselect_static_kernel_with_path(path)

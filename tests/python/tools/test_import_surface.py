@@ -57,10 +57,23 @@ def test_dir_lists_the_operators():
     assert "npu_rms_norm" in public and "npu_rms_norm_backward" not in public and set(public) <= set(listed)
 
 
+def test_torchscript_knows_every_operator():
+    names = set(torch_npu._operators.names()) - set(vars(torch_npu))
+    assert [
+        name for name in names if not torch.jit._builtins._find_builtin(getattr(torch_npu, name).op)
+    ] == []
+
+    def layer(x):
+        return torch_npu.npu_fusion_attention(x, x, torch_npu.npu_fast_gelu(x), 1, "BSH")[0]
+
+    x = torch.randn(1, 4, 16, device="npu")
+    assert torch.equal(torch.jit.script(layer)(x), layer(x))
+
+
 def test_switching_on_leaves_the_larger_packages_unloaded():
     code = "import sys, torch; print(*sys.modules)"
     assert not re.search(
-        r"torch_npu\.(contrib|testing|jit|npu\.npugraph_ex)|flop_counter", run_on(code).stdout
+        r"torch_npu\.(contrib|testing|jit|npu\.npugraph_ex)|flop_counter|cpp_extension", run_on(code).stdout
     )
 
 

@@ -42,7 +42,7 @@ def test_a_card_refuses_most_uses_of_an_external_stream():
         event = npu.current_stream().record_event()
         with npu.stream(stream):
             uses = [stream.query, npu.current_stream().synchronize, event.record, event.wait]
-            uses += [lambda: x.record_stream(stream), npu.NPUGraph().capture_begin]
+            uses += [lambda: x.record_stream(stream), npu.NPUGraph().capture_begin, lambda: stream.npu_stream]
             uses += [npu.ExternalStream(npu.default_stream().npu_stream).synchronize]
             for use in uses:
                 with pytest.raises(RuntimeError, match="(?s)external stream.*ERR00007"):
@@ -51,7 +51,7 @@ def test_a_card_refuses_most_uses_of_an_external_stream():
         npu.synchronize()
         assert y.tolist() == [3, 3]
     """
-    run_on(code, "--sanitize")
+    run_on(code, "--sanitize", PER_STREAM_QUEUE="1")
 
 
 def test_host_memory_is_registered_once():

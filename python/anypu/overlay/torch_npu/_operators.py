@@ -58,3 +58,6 @@ def npu_fusion_attention(*args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling() and keep_prob < 1:
         return torch.compiler.disable(_attend)(*args, **kwargs)
     return _attend(*args, **kwargs)
+
+
+torch.jit._builtins._register_builtin(npu_fusion_attention, "npu::npu_fusion_attention")

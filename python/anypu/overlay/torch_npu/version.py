@@ -1,3 +1,5 @@
+"""The releases of the vendor's package and toolkit that anypu follows."""
+
 import torch
 
 from anypu._native import C

@@ -10,6 +10,7 @@ from . import (
     _graph_debugging,
     _legacy_types,
     _runtime,
+    _static_kernels,
     aclnn,
     amp,
     backends,
@@ -175,6 +176,9 @@ _lazy_init = init
 _lazy_call = _device.lazy_call
 _is_in_bad_fork = _device.is_in_bad_fork
 _exchange_device = _maybe_exchange_device = _device.exchange_device
+_get_device_index = utils._get_device_index
+_aclnn_reselect_static_kernel = _static_kernels.reselect
+_aclnn_reselect_static_kernel_with_path = _static_kernels.reselect_with_path
 _sleep = streams.sleep
 _launch_host_func = streams.launch_host_function
 _subscribe_report = _unsubscribe_report = streams.change_report_thread

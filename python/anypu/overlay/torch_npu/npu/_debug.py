@@ -37,11 +37,34 @@ class _SwitchDeterminism(torch.autograd.Function):
         return grad, None
 
 
+def _report_use_in_a_graph(name: str) -> None:
+    try:
+        C.npu.note_finding(
+            "kernel-limit",
+            f"torch.npu.{name}",
+            "A card does not allow this in a compiled function.",
+            evidence="Ascend/pytorch torch_npu/npu/deterministic.py",
+            instead="Call it outside the compiled function.",
+            words="Attempt to trace forbidden callable",
+        )
+    except RuntimeError as refusal:
+        # It is Dynamo that refuses on a card, with this type.
+        raise AssertionError(str(refusal)) from None
+
+
+# Dynamo then runs it while it traces. The decorator that says so would import Dynamo.
+vars(_report_use_in_a_graph)["_dynamo_marked_constant"] = True
+
+
 def enable_deterministic_with_backward(tensor: torch.Tensor) -> torch.Tensor:
     """Turns determinism on here, and off again when backward returns to this point."""
+    if torch.compiler.is_dynamo_compiling():
+        _report_use_in_a_graph("enable_deterministic_with_backward")
     return _SwitchDeterminism.apply(tensor, True)
 
 
 def disable_deterministic_with_backward(tensor: torch.Tensor) -> torch.Tensor:
     """Turns determinism off here, and on again when backward returns to this point."""
+    if torch.compiler.is_dynamo_compiling():
+        _report_use_in_a_graph("disable_deterministic_with_backward")
     return _SwitchDeterminism.apply(tensor, False)

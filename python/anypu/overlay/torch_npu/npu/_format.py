@@ -16,9 +16,11 @@ class _NamedCode(enum.IntEnum):
 
 # Old checkpoints name this class by its path.
 Format: Any = _NamedCode("Format", C.npu.formats(), module=__name__)  # type: ignore[call-arg, arg-type]
+Format.__doc__ = "The codes of the storage formats."
 
 
 def get_npu_format(self: torch.Tensor) -> Any:
+    """The format of the tensor's storage."""
     return Format(C.npu.format_of(self))
 
 
@@ -70,4 +72,5 @@ def get_storage_size(self: torch.Tensor) -> int:
 def empty_with_format(
     size: Sequence[int], *, acl_format: int = 2, base_addr_aligned_kb: int | None = None, **options: Any
 ) -> torch.Tensor:
+    """`torch.empty` on npu, in a storage format."""
     return npu_format_cast_(torch.empty(size, **{"device": "npu", **options}), acl_format)

@@ -1,6 +1,7 @@
 """Streams and events. They are PyTorch's generic ones, with the vendor's names added."""
 
 import ctypes
+import os
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -103,7 +104,7 @@ class Stream(torch.Stream):
         self._is_data_preprocess_stream = is_data_preprocess_stream
 
     def __repr__(self) -> str:
-        return f"<torch_npu.npu.Stream device={self.device} npu_stream={self.npu_stream:#x}>"
+        return f"<torch_npu.npu.Stream device={self.device} npu_stream={C.npu.stream_handle(self):#x}>"
 
 
 class SyncLaunchStream(Stream):
@@ -116,11 +117,23 @@ class SyncLaunchStream(Stream):
         return super().__repr__().replace("Stream", "SyncLaunchStream")
 
 
+def _has_a_queue_per_stream() -> bool:
+    variable = os.environ.get
+    has_queue = variable("TASK_QUEUE_ENABLE") != "0" and variable("ASCEND_LAUNCH_BLOCKING", "0") == "0"
+    return has_queue and variable("PER_STREAM_QUEUE") == "1"
+
+
 class ExternalStream(Stream):
     """Wraps a stream's handle. As on a card, it can be neither queried nor waited for by itself."""
 
     def __new__(cls, stream_ptr: int, device: DeviceLike = None, **kwargs: int) -> Any:
         return super().__new__(cls, device, stream_ptr=stream_ptr, **kwargs)
+
+    @property
+    def npu_stream(self) -> int:
+        if _has_a_queue_per_stream():
+            C.npu.refuse_for_external_stream("Stream.npu_stream", "not supported in NPUStream::stream()")
+        return super().npu_stream
 
     def query(self) -> bool:
         C.npu.refuse_for_external_stream("Stream.query", "Cannot query external NPU stream status")

@@ -1,3 +1,5 @@
+"""The vendor's helpers for combining, saving and counting."""
+
 import importlib
 from types import ModuleType
 
@@ -23,7 +25,7 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # The vendor's package has imported these, so programs need not.
-    if name in ("collect_env", "exposed_api", "syncbatchnorm"):
+    if name in ("collect_env", "cpp_extension", "exposed_api", "syncbatchnorm"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -80,7 +80,9 @@ def check_path_owner_consistent(path: str) -> None:
 def check_directory_path_readable(path: str) -> None:
     _check_exists(path)
     if os.path.islink(path):
-        raise RuntimeError(f"Invalid path is a symbolic link: {path}" + pta_error(ErrCode.UNAVAIL))
+        raise RuntimeError(
+            f"Invalid path is a soft chain (a symbolic link): {path}" + pta_error(ErrCode.UNAVAIL)
+        )
     if not os.access(path, os.R_OK):
         raise RuntimeError(f"The path cannot be read: {path}" + pta_error(ErrCode.PERMISSION))
 

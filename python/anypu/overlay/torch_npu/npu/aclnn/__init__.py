@@ -9,6 +9,7 @@ from .backends import version
 __all__ = ["flags", "set_flags", "version"]
 
 flags = conv.flags
+_use_static_aclnn_kernel = False
 
 
 def set_flags(_allow_hf32: bool | None = None) -> tuple[bool]:
