@@ -295,7 +295,7 @@ def write(slots=(0, 1), **options):
         (lambda: decode(sparse_mode=3, atten_mask=ones(8, 8).bool()), "2048"),
         (lambda: decode(sparse_mode=1, atten_mask=ones(8, 8).bool()), "does not cover"),
         (lambda: decode(sparse_mode=5), "sparse_mode must be"),
-        (lambda: decode(quant_scale2=ones(1)), "quantized"),
+        (lambda: decode(quant_scale2=ones(3)), "one for each channel"),
         (lambda: decode(key_antiquant_scale=ones(1)), "takes none otherwise"),
         (lambda: decode(out=[ones(2, 2, 8)]), "out must hold 2"),
         (lambda: decode(out=[ones(2, 16), ones(1)]), r"out\[0\] must be"),

@@ -66,8 +66,13 @@ def test_norm_rope_and_cache(mode, quantized):
         assert_cached(caches[which], slots, values.flatten(0, 2), scales[which], "NZ" in mode)
 
 
-@pytest.mark.parametrize("version", [2, 3])
-@pytest.mark.parametrize(("weights", "cached"), [(0, 0), (1, 0), (1, 2), (2, 0), (2, 1)])
+MODES = [(0, 0), (1, 0), (1, 2), (2, 0), (2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("version", "weights", "cached"),
+    [(version, *mode) for version in (1, 2, 3) for mode in MODES if version > 1 or mode[0] < 2],
+)
 def test_prolog(version, weights, cached):
     def factor(name, *shape, quantized, axis=0):
         """Gives its values in float64."""
@@ -109,7 +114,7 @@ def test_prolog(version, weights, cached):
             "query_norm_flag": True,
         }
     given = on_npu(given)
-    query, rope, *others = getattr(torch_npu, f"npu_mla_prolog_v{version}")(**given)
+    query, rope, *others = getattr(torch_npu, f"npu_mla_prolog_v{version}".removesuffix("_v1"))(**given)
 
     if cached == 1:
         steps = others[-1 if version == 2 else 0]

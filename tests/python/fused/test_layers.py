@@ -232,15 +232,29 @@ def test_hyper_connections(residual):
             "tn,td->tnd", post, output
         )
 
-    x, rows = torch.randn(3, 4, 16).half(), 24 if residual else 8
-    weights = torch.randn(rows, 64), torch.randn(2 + residual), torch.randn(rows)
-    check(torch_npu.npu_mhc_pre, before, x, *weights, gamma=torch.randn(4, 16), out_flag=1)
+    x, rows = leaf(3, 4, 16, dtype=torch.float16), 24 if residual else 8
+    weights = leaf(rows, 64), leaf(2 + residual), leaf(rows)
+    # Without the residual's matrix it has no gradient.
+    given = [tensor.detach().requires_grad_(residual) for tensor in (x, *weights, torch.randn(4, 16) / 4)]
+    check(torch_npu.npu_mhc_pre, before, *given[:4], gamma=given[4], out_flag=1)
     assert torch_npu.npu_mhc_pre(*on_npu((x, *weights)))[3:] == (None,) * 3
     check(
         torch_npu.npu_mhc_post,
         after,
         x,
-        torch.randn(3, 4, 4) if residual else None,
-        x[:, 0],
-        torch.randn(3, 4),
+        leaf(3, 4, 4) if residual else None,
+        leaf(3, 16, dtype=torch.float16),
+        leaf(3, 4),
     )
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 4), (2, 35, 6, 6)])
+def test_sinkhorn(shape):
+    def formula(x, eps, num_iters, out_flag):
+        x = x.softmax(-1) + eps
+        for dim in [-2] + [-1, -2] * (num_iters - 1):
+            x = x / (x.sum(dim, keepdim=True) + eps)
+        return x
+
+    check(torch_npu.npu_mhc_sinkhorn, formula, leaf(*shape), eps=1e-3, num_iters=3, out_flag=1)
+    assert torch_npu.npu_mhc_sinkhorn(torch.randn(shape).npu())[1:] == (None, None)

@@ -113,3 +113,35 @@ def test_drawn_words_follow_their_probabilities_and_the_generator():
     torch.testing.assert_close(
         first.cpu().bincount() / 4000, torch.tensor([0.1, 0.6, 0, 0.25]) / 0.95, atol=0.03, rtol=0
     )
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize("places", [[2, 0, 1], [[2, 1], [0, 3], [2, 3]]], ids=["starts", "rows"])
+def test_spans_are_written_from_their_starts(axis, places):
+    cache = torch.randn(3, 5, 5)
+    updates, expected = torch.randn(3, 5, 5).narrow(axis, 0, 2), cache.clone()
+    for index, place in enumerate(places):
+        row, start = place if isinstance(place, list) else (index, place)
+        expected.movedim(axis, 1)[row, start : start + 2] = updates.movedim(axis, 1)[index]
+    given = cache.npu(), torch.tensor(places).npu(), updates.npu(), axis
+    assert torch_npu.scatter_update(*given).cpu().equal(expected) and given[0].cpu().equal(cache)
+    assert torch_npu.scatter_update_(*given).cpu().equal(expected)
+    torch_npu.scatter_update_(given[0], given[1] + 2, *given[2:])
+    with pytest.raises(RuntimeError, match="outside input"):
+        torch.npu.synchronize()
+
+
+def test_a_decoder_advances_by_one_token_and_pads_the_rest():
+    tokens, positions, lengths, slots = state = torch.tensor([[9] * 3, [9] * 3, [5, 2, 7], [9] * 3]).npu()
+    sampled, table = torch.tensor([[11], [12]]).npu(), torch.tensor([[3, 1], [5, 4], [0, 2]]).npu()
+    torch_npu.npu_advance_step_flashattn(tokens, sampled, positions, lengths, slots, table, 3, 2, 4)
+    # As the kernel has it, each block is the first row's plus the offset of the query's row.
+    assert state.tolist() == [[11, 12, 0], [5, 2, 0], [6, 3, 7], [1 * 4 + 1, (3 + 2) * 4 + 2, -1]]
+
+
+def test_a_decoder_advances_past_the_accepted_drafts():
+    tokens, positions, lengths, slots = state = torch.tensor([[9] * 4, [0, 1, 2, 3], [9] * 4, [9] * 4]).npu()
+    sampled, table = torch.tensor([[[11, 12], [13, -1]], [[3, 1], [5, 4]]]).npu()
+    drafts = {"spec_token": torch.tensor([[21], [22]]).npu(), "accepted_num": torch.tensor([1, 0]).npu()}
+    torch_npu.npu_advance_step_flashattn(tokens, sampled, positions, lengths, slots, table, 2, 2, 4, **drafts)
+    assert state.tolist() == [[12, 21, 13, 22], [2, 3, 3, 4], [3, 4, 4, 5], [14, 15, 23, 16]]

@@ -75,6 +75,9 @@ def written_by_hand():
         "npu_prompt_flash_attention",
         {name: x.clone() for name, x in heads.items()} | options | {"atten_mask": causal["atten_mask"]},
     )
+    yield "npu_incre_flash_attention", halves(query=(2, 1, 4, 8), key=(2, 6, 2, 8), value=(2, 6, 2, 8)) | options
+    yield from training_calls()
+    yield from whole_score_calls()
     yield from cache_calls()
     yield from boosted_calls()
 
@@ -87,6 +90,50 @@ def integers(**lists):
     return {name: torch.tensor(values).int() for name, values in lists.items()}
 
 
+def training_calls():
+    def packed(*others):
+        return halves(key=(6, 1, 8), value=(6, 1, 8), **dict.fromkeys(["query", *others], (6, 2, 8)))
+
+    def statistics():
+        return {name: torch.rand(6, 2, 8) + 3 for name in ("softmax_max", "softmax_sum")}
+
+    options = {"head_num": 2, "input_layout": "TND"}
+    options |= {name: torch.tensor([4, 6]) for name in ("actual_seq_qlen", "actual_seq_kvlen")}
+    yield "npu_fusion_attention_v3", packed() | options
+    yield "npu_fusion_attention_grad_v3", packed("dy", "attention_in") | statistics() | options
+
+    options = {"block_sparse_mask": torch.tensor([[[[1], [0]]] * 2] * 2).char(), "block_shape": [2, 128]}
+    options |= {"actual_seq_lengths": [4, 2], "actual_seq_lengths_kv": [4, 2], "scale_value": 0.5}
+    options |= {"q_input_layout": "TND", "kv_input_layout": "TND", "num_key_value_heads": 1}
+    yield "npu_block_sparse_attention", packed() | options
+    given = packed("d_out", "attention_out") | {"softmax_lse": torch.rand(6, 2, 1) + 3}
+    yield "npu_block_sparse_attention_backward", given | options
+
+    options = {"topk_indices": torch.randint(2, (6, 1, 1)).int(), "scale_value": 0.5, "head_num": 2}
+    options |= {"select_block_size": 3, "select_block_count": 1, "actual_seq_qlen": [6], "actual_seq_kvlen": [6]}
+    yield "npu_nsa_select_attention", packed() | options
+    yield "npu_nsa_select_attention_grad", packed("grad", "attention_out") | statistics() | options
+
+    given = {name: torch.randn(2, 2, 4, 8).to(torch.float8_e4m3fn) for name in ("query", "key", "value")}
+    given |= {f"d_scale_{letter}": torch.rand(2, 2, 1, 1) for letter in "qkv"}
+    yield "npu_quant_fusion_attention", given | {"head_num": 2, "input_layout": "BNSD"}
+
+
+def whole_score_calls():
+    r = torch.randn
+    options = {"alpha": 0.5, "prob": 0.25, "dim": -1}
+    yield "npu_dropout_with_add_softmax", {"input": r(2, 2, 4, 4), "x1": r(2, 2, 4, 4)} | options
+    given = {"grad": r(2, 4), "mask": torch.randint(2, (128,)).byte(), "softmax_out": torch.rand(2, 4)}
+    yield "npu_dropout_with_add_softmax_backward", given | options
+    given = {"x": r(2, 3, 2, 4, 4), "atten_mask": r(3, 4, 4), "relative_pos_bias": r(2, 4, 4)}
+    yield "npu_masked_softmax_with_rel_pos_bias", given
+    given = {name: r(4, 8) for name in ("query", "key", "value")} | {"attn_mask": r(2, 2, 2, 2)}
+    for name in ("query", "key", "value", "out_proj"):
+        given |= {f"{name}_weight": r(8, 8), f"{name}_bias": r(8)}
+    given |= {"dropout_mask": None, "attn_head_num": 2, "attn_dim_per_head": 4, "src_len": 2, "tgt_len": 2}
+    yield "npu_multi_head_attention", given | {"dropout_prob": 0.25, "softmax_use_float": True}
+
+
 def cache_calls():
     def tensors():
         return halves(key=(5, 2, 8), value=(5, 2, 8), key_cache=(3, 4, 2, 8), value_cache=(3, 4, 2, 8))
@@ -97,6 +144,7 @@ def cache_calls():
         "npu_gather_pa_kv_cache",
         tensors() | integers(block_tables=table, seq_lens=[3, 2], seq_offset=[4, 0]),
     )
+    yield "npu_gather_pa_kv_cache_functional", tensors() | integers(block_tables=table, seq_lens=[3, 2])
     yield "atb::npu_paged_cache_load.out", tensors() | integers(block_table=table, context_lens=[3, 2])
 
 
@@ -123,6 +171,9 @@ def boosted_calls():
         )
 
     yield "atb::_npu_paged_attention", paged()
+    given = paged() | {"k_descale": torch.rand(4), "v_descale": torch.rand(4), "quant_type": 3, "outdata_type": 1}
+    given |= {name: (given[name] * 3).char() for name in ("query", "key_cache", "value_cache")}
+    yield "atb::_npu_paged_attention_quant", given
     yield "atb::_npu_paged_attention_v2.out", listed(paged())
     yield (
         "atb::_npu_paged_attention_mla",
@@ -215,7 +266,43 @@ def scatter(dtype=f16, tokens=2):
     )
 
 
+def attend_to_blocks(width=128, side=128, dtype=f16, backward=False):
+    x = ones(1, 1, 4, width, dtype=dtype).requires_grad_(backward)
+    layouts = {"q_input_layout": "BNSD", "kv_input_layout": "BNSD"}
+    y = ops.npu_block_sparse_attention(x, x, x, ones(1, 1, 1, 1, dtype=torch.int8), [4, side], **layouts)[0]
+    return y.backward(y.detach()) if backward else y
+
+
+def select(size):
+    key, lengths = ones(size, 1, 192), {"actual_seq_qlen": [size], "actual_seq_kvlen": [size]}
+    chosen = numbers([[[0]]] * size, i32)
+    return ops.npu_nsa_select_attention(key, key, ones(size, 1, 128), chosen, 1.0, 1, size, 1, **lengths)
+
+
+def attend_to_pairs(rows):
+    first, second = ones(1, 1, rows, 128, 32), ones(1, 1, 128, 128, 32)
+    return ops.npu_fused_floyd_attention(first, first, first, second, second)
+
+
+def project(length):
+    x, weight = ones(length, 256), ones(256, 256) / 256
+    given = x, x, x, weight, weight, weight, ones(1, 16, length, length), weight, *[None] * 5
+    return ops.npu_multi_head_attention(*given, 16, 16, length, length, 0.0, True)
+
+
 CASES = {
+    "npu_block_sparse_attention sizes": vary(attend_to_blocks, "side", 64, 256),
+    "npu_block_sparse_attention precision": vary(attend_to_blocks, "dtype", bf16, f16),
+    "npu_block_sparse_attention_backward width": vary(attend_to_blocks, "width", 64, 128, backward=True),
+    "npu_nsa_select_attention sizes": with_value(select, 8, 16),
+    "npu_fused_floyd_attention sizes": with_value(attend_to_pairs, 8, 16),
+    "npu_multi_head_attention sizes": with_value(project, 8, 16),
+    "npu_dropout_with_add_softmax sizes": with_value(
+        lambda width: ops.npu_dropout_with_add_softmax(*ones(2, 1, 32, 128, width), 1.0, 0.0, -1), 64, 128
+    ),
+    "npu_incre_flash_attention sizes": with_value(
+        lambda width: ops.npu_incre_flash_attention(*ones(3, 1, 1, width)), 528, 512
+    ),
     "npu_fusion_attention width": vary(attend, "width", 769, 768),
     "npu_fusion_attention value-width": vary(attend, "value_width", 17, 8),
     "npu_fusion_attention mask": vary(attend, "mask", (1, 2, 4, 4), (2, 1, 4, 4)),

@@ -1,6 +1,6 @@
 import torch
 
-from fused.calls import bf16, i32, numbers, ones, ops, vary
+from fused.calls import bf16, i32, numbers, ones, ops, vary, with_value
 
 
 def prolog_arguments(make, hidden=16, rank=8, width=8, latent=16, rope=8):
@@ -14,6 +14,21 @@ def prolog_arguments(make, hidden=16, rank=8, width=8, latent=16, rope=8):
     }
     shapes |= {"kv_cache": (2, 4, 1, latent), "kr_cache": (2, 4, 1, rope)}
     return {name: make(*shape, dtype=bf16) for name, shape in shapes.items()}
+
+
+def index_arguments(make, heads=8, width=128):
+    return {"query_index": make(1, 2, heads, width), "key_index": make(1, 3, 1, width), "weights": make(1, 2, heads)}
+
+
+def loss_arguments(make, sparse, heads=2, width=8, picked=2):
+    key_heads = 1 if sparse else heads
+    given = index_arguments(make) | {"query": make(1, 2, heads, width), "key": make(1, 3, key_heads, width)}
+    shapes = dict.fromkeys(["softmax_max", "softmax_sum"], (1, key_heads, 2, heads // key_heads))
+    if sparse:
+        given["sparse_indices"] = make(1, 2, 1, picked).sign().int().clamp(min=0)
+    else:
+        shapes |= dict.fromkeys(["softmax_max_index", "softmax_sum_index"], (1, 1, 2))
+    return given | {name: make(*shape).float().abs() + 30 for name, shape in shapes.items()} | {"scale_value": 0.5}
 
 
 def written_by_hand():
@@ -34,8 +49,11 @@ def written_by_hand():
         "npu_kv_rmsnorm_rope_cache",
         given | {"k_cache": r(2, 4, 1, 4), "ckv_cache": r(2, 4, 1, 8), "cache_mode": "PA"},
     )
-    for version in (2, 3):
-        yield f"npu_mla_prolog_v{version}", prolog_arguments(r) | {"cache_index": torch.tensor([5, 0])}
+    for version in ("", "_v2", "_v3"):
+        yield f"npu_mla_prolog{version}", prolog_arguments(r) | {"cache_index": torch.tensor([5, 0])}
+    yield "npu_dense_lightning_indexer_softmax_lse", index_arguments(r)
+    for name, sparse in [("dense", False), ("sparse", True)]:
+        yield f"npu_{name}_lightning_indexer_grad_kl_loss", loss_arguments(r, sparse)
 
     def paged(word):
         lengths = {
@@ -95,6 +113,15 @@ def attend(width=512, heads=2):
 
 
 CASES = {
+    "npu_dense_lightning_indexer_softmax_lse sizes": with_value(
+        lambda heads: ops.npu_dense_lightning_indexer_softmax_lse(**index_arguments(ones, heads)), 4, 8
+    ),
+    "npu_dense_lightning_indexer_grad_kl_loss heads": with_value(
+        lambda heads: ops.npu_dense_lightning_indexer_grad_kl_loss(**loss_arguments(ones, False, heads, 128)), 16, 32
+    ),
+    "npu_sparse_lightning_indexer_grad_kl_loss heads": with_value(
+        lambda picked: ops.npu_sparse_lightning_indexer_grad_kl_loss(**loss_arguments(ones, True, 32, 512, picked)), 512, 1024
+    ),
     "npu_kv_rmsnorm_rope_cache widths": vary(cache, "width", 256, 512),
     "npu_mla_prolog_v2 sizes": vary(prolog, "rank", 64, 1536),
     "npu_lightning_indexer sizes": vary(index, "width", 64, 128),

@@ -51,6 +51,11 @@ def written_by_hand():
         {"x": r(2, 3, 4, 8).half(), "cos": r(2, 1, 4, 8).half(), "sin": r(2, 1, 4, 8).half()},
     )
     yield "npu_mhc_pre", {"x": r(3, 2, 4).half(), "phi": r(8, 8), "alpha": r(3), "bias": r(8), "out_flag": 1}
+    given = {"x": r(3, 2, 4).half(), "phi": r(8, 8), "alpha": r(3), "grad_h_in": r(3, 4).half()}
+    given |= {"grad_h_post": r(3, 2), "grad_h_res": r(3, 2, 2), "inv_rms": r(3), "h_mix": r(3, 8)}
+    yield "npu_mhc_pre_backward", given | {"h_pre": r(3, 2), "h_post": r(3, 2)}
+    yield "npu_mhc_sinkhorn", {"x": r(3, 4, 4), "num_iters": 2, "out_flag": 1}
+    yield "npu_mhc_sinkhorn_backward", {"grad_y": r(3, 4, 4), "norm": r(384), "sum": torch.rand(96) + 1}
     yield "npu_gelu_backward", {"grad_output": r(2, 1), "input": r(2, 4)}
     affine = {"weight": r(4), "bias": r(4)}
     yield "npu_group_norm_silu", {"input": r(2, 4, 3), "group": 2} | affine
@@ -155,6 +160,7 @@ CASES = {
     "npu_interleave_rope width": with_value(
         lambda width: ops.npu_interleave_rope(*ones(3, 1, 1, 1, width)), 32, 64
     ),
+    "npu_mhc_sinkhorn sizes": with_value(lambda n: ops.npu_mhc_sinkhorn(ones(1, n, n, dtype=f32)), 5, 6),
     "npu_mhc_pre sizes": with_value(mix, 2, 4),
     "npu_gemma_rms_norm gamma": with_value(
         lambda dtype: ops.npu_gemma_rms_norm(ones(2, 16), ones(16, dtype=dtype)), f32, f16
