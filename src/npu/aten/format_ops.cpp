@@ -67,16 +67,6 @@ at::Tensor empty_in_format(c10::IntArrayRef size, std::optional<at::ScalarType> 
   return tensor;
 }
 
-// As many elements as the destination has, in the order of memory.
-at::Tensor copy_memory(const at::Tensor& self, const at::Tensor& source, bool non_blocking) {
-  TORCH_CHECK(source.is_privateuseone() && source.device() == self.device() && source.dtype() == self.dtype(),
-              "copy_memory_ takes two tensors of one dtype on one npu device", ops_error(ErrorCode::kParam));
-  self.as_strided({self.numel()}, {1}).copy_(source.as_strided({self.numel()}, {1}));
-  if (!non_blocking && !has_no_memory_to_tag(self))
-    torch_stream(runtime::current_stream(self.device().index())).synchronize();
-  return self;
-}
-
 int64_t change_data_ptr(const at::Tensor& target, const at::Tensor& source, int64_t index) {
   const at::ScalarType dtype = target.scalar_type();
   TORCH_CHECK(
@@ -114,7 +104,6 @@ void register_format_ops(int (*bits_of_dtype)(int64_t code)) {
   define("unsafe_empty_with_format" + factory + "bool keep_format=False) -> Tensor", &empty_in_format<bool>);
   define("empty_with_swapped_memory(int[] size, *, ScalarType? dtype=None, Device? device=None) -> Tensor",
          &empty_with_swapped_memory);
-  define("copy_memory_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)", &copy_memory);
   define("npu_change_data_ptr(Tensor dst, Tensor src, int index) -> int", &change_data_ptr);
   define("get_storage_size(Tensor self) -> int", &physical_size);
   define(

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 
 #include "vendor_ops/attention/schemas.h"
@@ -53,6 +54,9 @@ struct Boosted {
   Tensor query_rope, key_rope, lse;
   // The value is then the start of the key.
   int64_t latent_width = 0;
+  // ALiBi: each score gets its head's slope times the distance to this power. The mask only stands for that.
+  Tensor slopes;
+  double distance_power = 1;
 };
 
 int64_t key_heads_of(const Boosted& a) { return a.key_heads == 0 ? a.heads : a.key_heads; }
@@ -73,6 +77,9 @@ c10::SymInt check_keys(const Boosted& a, const char* name, const Tensor& keys, c
                  ", but is ", keys.sym_sizes());
     return keys.sym_size(0);
   }
+  if (keys.dim() == 3 && keys.sym_numel() > 0 && keys.sym_size(0) == a.key.sym_size(0) &&
+      keys.sym_size(2) == width * heads)
+    return keys.sym_size(1);
   const bool nz = keys.dim() == 4 && is_nz(keys, heads, width) && width % nz_piece(keys) == 0;
   ANYPU_EXPECT(keys.dim() == 4 && keys.sym_numel() > 0 && keys.sym_size(0) == a.key.sym_size(0) &&
                    (nz || (keys.sym_size(2) == heads && keys.sym_size(3) == width)),
@@ -111,6 +118,7 @@ Tensor tokens_by_heads(const Tensor& tokens, int64_t heads) {
 Tensor keys_for(const Boosted& a, const Tensor& keys, int64_t width) {
   const int64_t heads = key_heads_of(a);
   if (!a.table.defined()) return tokens_by_heads(keys, heads);
+  if (keys.dim() == 3) return by_heads(keys, "BSH", heads);
   return is_nz(keys, heads, width) ? keys.unflatten(1, {heads, -1}).transpose(2, 3) : keys.transpose(1, 2);
 }
 
@@ -179,6 +187,11 @@ void compute_boosted(const Boosted& a) {
   }
   problem.sequences = boosted_sequences(a, problem);
   if (a.masking > Masking::kCausal) problem.bias = boosted_bias(a, problem.sequences);
+  if (a.slopes.defined() && !problem.sequences.empty()) {
+    const int64_t longest = std::ranges::max(problem.sequences, {}, &Sequence::keys).keys;
+    problem.bias_by_distance =
+        a.slopes.outer(at::arange(longest, a.slopes.options()).pow_(a.distance_power)).unsqueeze(0);
+  }
   const Tensor max = out.new_empty({1, a.heads, out.size(2), 1}, at::kFloat),
                sum = max.new_empty(max.sizes());
   attend(problem, {out, max, sum});
@@ -186,7 +199,7 @@ void compute_boosted(const Boosted& a) {
 }
 
 Tensor boosted_part(const Boosted& a, const Tensor& whole) {
-  const bool nz = is_nz(a.key, key_heads_of(a), head_width("query", a.query, a.heads));
+  const bool nz = a.key.dim() == 4 && is_nz(a.key, key_heads_of(a), head_width("query", a.query, a.heads));
   const Tensor cache = nz ? whole.transpose(1, 2) : whole;
   const std::vector<int64_t> lengths = a.keys.values();
   Tensors slots{a.table.new_empty({0}, at::kLong)};
@@ -249,10 +262,22 @@ Boosted with_mask(Boosted call, const Tensor& mask, Masking masking) {
 template <Masking kMasking>
 constexpr auto kMasked = [](const auto& a) { return with_mask(kUnmasked(a), a.mask, kMasking); };
 
+// The types 4 and 5 are compressed ALiBi, over distances and over their roots.
+Boosted with_slopes(Boosted call, const auto& a) {
+  if (a.mask_type < 4) return call;
+  ANYPU_EXPECT(a.slopes.defined(), "mask_type ", a.mask_type, " needs slopes");
+  call.slopes = a.slopes;
+  call.distance_power = a.mask_type == 4 ? 1 : 0.5;
+  return call;
+}
+
 constexpr auto kMaskedByType = [](const auto& a) {
-  return with_mask(
-      kUnmasked(a), a.mask,
-      std::array{Masking::kNone, Masking::kCorner, Masking::kBias, Masking::kCausal}[a.mask_type]);
+  constexpr std::array kMaskings{Masking::kNone, Masking::kCorner, Masking::kBias, Masking::kCausal};
+  return with_slopes(with_mask(kUnmasked(a), a.mask, kMaskings[std::min<int64_t>(a.mask_type, 3)]), a);
+};
+
+constexpr auto kContinuingByType = [](const auto& a) {
+  return with_slopes(kContinuing<Masking::kCausal>(a), a);
 };
 
 #define ANYPU_PAGED \
@@ -274,14 +299,12 @@ const Define kSplitFuseV2(boosted<AtbPrivateNpuPagedAttentionSplitfuseV2, kConti
     ANYPU_CONTINUING ", mask_type = 5|None"));
 const Define kPrefixed(
     boosted<AtbPrivateNpuFlashAttentionQlens, kContinuing<Masking::kCausal>>(ANYPU_CONTINUING));
-const Define kPrefixedV2(boosted<AtbPrivateNpuFlashAttentionPrefixV2Out, kContinuing<Masking::kCausal>>(
-    ANYPU_PAGED
-    "value_cache: query, mask: query, unsupported('anypu lacks the compressed ALiBi masks': slopes, "
-    "mask_type)"));
+const Define kPrefixedV2(boosted<AtbPrivateNpuFlashAttentionPrefixV2Out, kContinuingByType>(
+    ANYPU_PAGED "value_cache: query, mask: query, slopes: float32[num_heads], mask_type = 3|4|5"));
 const Define kFlash(boosted<AtbPrivateNpuFlashAttention, kMasked<Masking::kCorner>>(
     ANYPU_PACKED "mask: query, seq_len: int32[sequences]"));
 const Define kFlashV2(boosted<AtbPrivateNpuFlashAttentionV2Out, kMaskedByType>(
-    ANYPU_PACKED "mask: query, mask_type = 0|1|2|3"));
+    ANYPU_PACKED "mask: query, slopes: float32[num_heads], mask_type = 0|1|2|3|4|5"));
 const Define kFlashV3(boosted<AtbPrivateNpuFlashAttentionV3, kMasked<Masking::kCausal>>(
     ANYPU_PACKED "mask: query, seq_len: int32[sequences], mask_type = 3|None"));
 const Define kUnpadded(boosted<AtbPrivateNpuFlashAttentionUnpad, kUnmasked>(ANYPU_PACKED
@@ -294,7 +317,8 @@ const Define kUnpaddedV2(boosted<AtbPrivateNpuFlashAttentionUnpadV2, kUnmasked>(
 
 // All is int8, with two scales for each head. A card also rounds the weights to int8, and anypu does not.
 const Define<AtbPrivateNpuPagedAttentionQuant> kPagedCodes({
-    .contract = R"(query: int8[tokens, num_heads, width], key_cache: int8, value_cache: int8, block_table: int32[rows, columns],
+    .contract =
+        R"(query: int8[tokens, num_heads, width], key_cache: int8, value_cache: int8, block_table: int32[rows, columns],
                    context_lens: int32[sequences], k_descale: float32[num_heads], v_descale: like(k_descale), quant_type = 3
                    when outdata_type = 1, out: float16[tokens, num_heads, value_width]
                    when outdata_type = 27, out: bfloat16[tokens, num_heads, value_width])",

@@ -90,9 +90,9 @@ Operator<Arguments> gathering(const char* contract) {
       .picks = [](const Arguments& a, const Tensor& whole) { return gathered_part(gather_of(a), whole); }};
 }
 
-#define ANYPU_GATHER_CONTRACT                                                                                \
+#define ANYPU_GATHER_CONTRACT                                                                               \
   "key_cache: any[blocks, a, b, c], value_cache: any[blocks, d, e, f], block_tables: index[rows, columns]," \
-  "seq_lens: index[lengths], seq_offset: index[starts],"                                                     \
+  "seq_lens: index[lengths], seq_offset: index[starts],"                                                    \
   "key: key_cache[tokens, +key_token], value: value_cache[tokens, +value_token]"
 
 const Define kGather(gathering<NpuGatherPaKvCache>(ANYPU_GATHER_CONTRACT));

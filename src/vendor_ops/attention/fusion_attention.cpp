@@ -15,6 +15,7 @@ namespace {
 // Each softmax statistic is stored this many times over.
 constexpr int64_t kStatisticCopies = 8;
 constexpr int64_t kCompressedPrefixRows = 3072;
+constexpr int64_t kCompressedBiasRows = 1024;
 
 #define ANYPU_FUSION_ATTENTION_CONTRACT                                                                \
   "query: float, key: query, value: query, pse: query, sink: float[head_num], atten_mask: bool|uint8," \
@@ -34,6 +35,11 @@ struct TrainingShapes {
   }
 
   bool is_packed() const { return layout == "TND"; }
+  // Only the last rows of an ALiBi bias, which depends on the distance alone.
+  bool is_compressed_bias(const Tensor& pse) const {
+    return pse.defined() && pse.dim() == 4 && pse.sym_size(2) == kCompressedBiasRows &&
+           (is_packed() || query.length > kCompressedBiasRows);
+  }
   std::string_view statistics_layout() const { return is_packed() ? "TND" : "BNSD"; }
   c10::SymDimVector output() const {
     return shape_in(layout, {query.batch, query.heads, query.length, value.width});
@@ -97,9 +103,10 @@ struct TrainingShapes {
   }
 
   void check_score_inputs(const Tensor& pse, const Tensor& mask, int64_t mode) const {
-    ANYPU_EXPECT_SUPPORTED(!pse.defined() || !is_packed(),
-                           "pse is not supported: anypu lacks its compressed form, the only one for TND");
-    if (pse.defined()) expect_scores("pse", pse, /*is_bias=*/true);
+    ANYPU_EXPECT_SUPPORTED(
+        !pse.defined() || !is_packed() || is_compressed_bias(pse),
+        "under TND, pse must have its compressed form, [sequences or 1, heads, 1024, longest key]");
+    if (pse.defined() && !is_compressed_bias(pse)) expect_scores("pse", pse, /*is_bias=*/true);
     if (mask.defined() && is_compressed(mode)) {
       expect_shape("atten_mask", mask,
                    {mode == kCompressedPrefix ? kCompressedPrefixRows : kCompressedSize, kCompressedSize});
@@ -131,11 +138,24 @@ Sequences training_sequences(const TrainingShapes& shapes, c10::IntArrayRef quer
 
 Tensor full_mask(const auto& a) { return is_compressed(a.sparse_mode) ? Tensor() : a.atten_mask; }
 
+void check_compressed_bias(const Tensor& pse, const Sequences& sequences, int64_t heads) {
+  int64_t longest = 0;
+  for (const Sequence& sequence : sequences) {
+    ANYPU_EXPECT(
+        sequence.queries == sequence.keys && sequence.highest <= 0 && sequence.prefix == 0,
+        "a pse of 1024 rows is compressed, which needs causal attention with as many queries as keys");
+    longest = std::max(longest, sequence.keys);
+  }
+  expect_shape("pse", pse,
+               {pse.size(0) == 1 ? 1 : std::ssize(sequences), heads, kCompressedBiasRows, longest});
+}
+
 Sequences sequences_of(const auto& a, const TrainingShapes& shapes) {
   Sequences sequences = training_sequences(shapes, a.actual_seq_qlen, a.actual_seq_kvlen, full_mask(a));
   // Without a mask, attention is full whatever the other arguments say.
   set_visible_keys(sequences, a.atten_mask.defined() ? a.sparse_mode : kMask, a.pre_tockens, a.next_tockens,
                    a.prefix);
+  if (shapes.is_compressed_bias(a.pse)) check_compressed_bias(a.pse, sequences, a.head_num);
   return sequences;
 }
 
@@ -148,17 +168,19 @@ int64_t count_scores(const auto& a, const TrainingShapes& shapes) {
 }
 
 Problem problem_of(const auto& a, const TrainingShapes& shapes, double scale, npu::RandomDraw numbers) {
+  const bool is_by_distance = shapes.is_compressed_bias(a.pse);
   return {.query = shapes.query_heads(a.query),
           .key = shapes.key_heads(a.key),
           .value = shapes.key_heads(a.value),
           .sequences = sequences_of(a, shapes),
           .scale = scale,
-          .bias = a.pse,
+          .bias = is_by_distance ? Tensor() : a.pse,
           .mask = full_mask(a),
           .bias_scale = scale,
           .sink = a.sink,
           .keep = a.keep_prob,
-          .numbers = numbers};
+          .numbers = numbers,
+          .bias_by_distance = is_by_distance ? a.pse.select(2, -1).flip(2) : Tensor()};
 }
 
 template <typename Arguments>
@@ -258,13 +280,15 @@ Outputs prepare_attention_grad(const NpuFusionAttentionGrad& a) {
 
 void compute_attention_grad(const auto& a, int64_t seed, int64_t offset, Results out) {
   const TrainingShapes shapes(a);
+  if (shapes.is_compressed_bias(a.pse)) out[3].zero_();
   const npu::RandomDraw named{static_cast<uint64_t>(seed), static_cast<uint64_t>(offset)};
-  attend_backward(problem_of(a, shapes, a.scale_value, a.keep_prob < 1 ? npu::resolve(named) : named),
-                  shapes.softmax(a.attention_in, a.softmax_max.contiguous(), a.softmax_sum.contiguous(),
-                                 a.softmax_layout),
-                  shapes.query_heads(a.dy),
-                  {shapes.query_heads(out[0]), shapes.key_heads(out[1]), shapes.key_heads(out[2]), out[3],
-                   a.sink.defined() ? out[4] : Tensor()});
+  attend_backward(
+      problem_of(a, shapes, a.scale_value, a.keep_prob < 1 ? npu::resolve(named) : named),
+      shapes.softmax(a.attention_in, a.softmax_max.contiguous(), a.softmax_sum.contiguous(),
+                     a.softmax_layout),
+      shapes.query_heads(a.dy),
+      {shapes.query_heads(out[0]), shapes.key_heads(out[1]), shapes.key_heads(out[2]),
+       shapes.is_compressed_bias(a.pse) ? Tensor() : out[3], a.sink.defined() ? out[4] : Tensor()});
 }
 
 const Define<NpuFusionAttentionGrad> kFusionAttentionGrad({
@@ -297,16 +321,22 @@ const Define<NpuFusionAttentionV3> kTraceableAttention({
     .prepare = [](const auto& a) -> Outputs {
       const TrainingShapes shapes(a);
       count_scores(WithListedLengths(a), shapes);
-      const Output statistics = Output::tensor(shapes.statistics(), at::kFloat), number = Output::tensor({1}, at::kLong);
-      return {Output::tensor(shapes.output(), a.query.scalar_type()), statistics, statistics,
-              Output::tensor({0}, a.query.scalar_type()), number, number};
+      const Output statistics = Output::tensor(shapes.statistics(), at::kFloat),
+                   number = Output::tensor({1}, at::kLong);
+      return {Output::tensor(shapes.output(), a.query.scalar_type()),
+              statistics,
+              statistics,
+              Output::tensor({0}, a.query.scalar_type()),
+              number,
+              number};
     },
     .facts = [](const auto& a) { return training_facts(WithListedLengths(a)); },
     .draws = [](const auto& a) { return a.keep_prob < 1; },
     .compute =
         [](const auto& a, Results out) {
           const TrainingShapes shapes(a);
-          attend(problem_of(WithListedLengths(a), shapes, a.scale, a.call.numbers), shapes.softmax(out[0], out[1], out[2], a.softmax_layout));
+          attend(problem_of(WithListedLengths(a), shapes, a.scale, a.call.numbers),
+                 shapes.softmax(out[0], out[1], out[2], a.softmax_layout));
           out[4].fill_(static_cast<int64_t>(a.call.numbers.seed));
           out[5].fill_(static_cast<int64_t>(a.call.numbers.offset));
         },
@@ -324,14 +354,17 @@ const Define<NpuFusionAttentionGradV3> kTraceableAttentionGrad({
         [](const auto& a) {
           const TrainingShapes shapes(a);
           count_scores(WithListedLengths(a), shapes);
-          ANYPU_EXPECT(a.keep_prob == 1 || (a.seed.defined() && a.offset.defined() && a.seed.sym_numel() == 1 && a.offset.sym_numel() == 1),
+          ANYPU_EXPECT(a.keep_prob == 1 || (a.seed.defined() && a.offset.defined() &&
+                                            a.seed.sym_numel() == 1 && a.offset.sym_numel() == 1),
                        "dropout needs the seed and offset that the forward call returned");
           return gradient_outputs(a, shapes);
         },
     .facts = [](const auto& a) { return training_facts(WithListedLengths(a)); },
     .compute =
         [](const auto& a, Results out) {
-          const auto number = [&](const Tensor& given) { return a.keep_prob < 1 ? given.item<int64_t>() : 0; };
+          const auto number = [&](const Tensor& given) {
+            return a.keep_prob < 1 ? given.item<int64_t>() : 0;
+          };
           compute_attention_grad(WithListedLengths(a), number(a.seed), number(a.offset), out);
         },
 });

@@ -170,17 +170,18 @@ void expect_covers(const char* name, const Tensor& given, const Tensor& scores, 
                sequences.size(), " sequences");
 }
 
+enum StepsMode : int64_t { kByChannel, kByToken, kByHead, kByHeadAndToken, kBySlot, kByHeadAndSlot };
+
 // The shape in which the core takes a scale or an offset. `cache` has the sequences and the longest of them.
 c10::DimVector steps_shape(const char* name, const Tensor& given, int64_t mode, const Extent& cache) {
-  enum Mode : int64_t { kChannels, kTokens, kHeads, kHeadsAndTokens };
   const int64_t sequences = cache.batch.expect_int(), heads = cache.heads.expect_int(),
                 width = cache.width.expect_int();
   const int64_t tokens = given.dim() == 0 ? 1 : given.size(-1);
-  c10::DimVector shape{1, heads, 1, mode == kChannels ? width : 1};
-  if (mode == kChannels && given.numel() == 1) shape = {1, 1, 1, 1};
-  const bool by_token = mode == kTokens || mode == kHeadsAndTokens;
+  c10::DimVector shape{1, heads, 1, mode == kByChannel ? width : 1};
+  if (mode == kByChannel && given.numel() == 1) shape = {1, 1, 1, 1};
+  const bool by_token = mode == kByToken || mode == kByHeadAndToken;
   if (by_token)
-    shape = {sequences, mode == kTokens ? 1 : heads, std::max(tokens, cache.length.expect_int()), 1};
+    shape = {sequences, mode == kByToken ? 1 : heads, std::max(tokens, cache.length.expect_int()), 1};
   ANYPU_EXPECT(given.numel() == c10::multiply_integers(shape), "in mode ", mode,
                " the scale and the offset of ", name,
                " must hold [sequences, heads, tokens, width] = ", c10::IntArrayRef(shape),
@@ -188,21 +189,80 @@ c10::DimVector steps_shape(const char* name, const Tensor& given, int64_t mode, 
   return shape;
 }
 
+// Scales that lie in blocks, as the cache does.
+Tensor paged_steps(const char* name, const Tensor& given, int64_t mode, const Infer& a, int64_t heads,
+                   bool arrange) {
+  ANYPU_EXPECT(a.block_table.defined(), "mode ", mode, " of ", name, " needs a block_table");
+  c10::SymDimVector shape{a.key.sym_size(0), a.block_size};
+  if (mode == kByHeadAndSlot) shape.insert(shape.begin() + 1, heads);
+  ANYPU_EXPECT(given.sym_sizes() == c10::SymIntArrayRef(shape), "in mode ", mode,
+               " the scale and the offset of ", name, " must have the shape ", c10::SymIntArrayRef(shape),
+               ", but one has ", given.sym_sizes());
+  if (!arrange) return given;
+  const Tensor blocks = (given.dim() == 2 ? given.unsqueeze(1) : given)
+                            .index_select(0, a.block_table.flatten().clamp(0, given.size(0) - 1));
+  return blocks.unflatten(0, a.block_table.sizes()).transpose(1, 2).flatten(2).unsqueeze(3);
+}
+
 // Without `arrange` it only checks, since a change of shape may copy.
-Dequantization checked_steps(const char* name, const Tensor& stored, const CacheSteps& steps,
-                             const Extent& cache, bool arrange) {
-  ANYPU_EXPECT(steps.scale.defined() == (stored.scalar_type() == at::kChar), name,
-               " needs a scale if it is int8, and takes none otherwise");
+Dequantization checked_steps(const char* name, const Infer& a, const CacheSteps& steps, const Extent& cache,
+                             bool arrange) {
+  ANYPU_EXPECT(steps.scale.defined() != a.key.is_floating_point(), name,
+               " needs a scale if it holds integers, and takes none otherwise");
   ANYPU_EXPECT(steps.scale.defined() || !steps.offset.defined(), "the offset of ", name, " needs a scale");
   const auto arranged = [&](const Tensor& given) {
     if (!given.defined()) return given;
+    if (steps.mode >= kBySlot)
+      return paged_steps(name, given, steps.mode, a, cache.heads.expect_int(), arrange);
     const c10::DimVector shape = steps_shape(name, given, steps.mode, cache);
     return arrange ? given.reshape(shape) : given;
   };
   return {arranged(steps.scale), arranged(steps.offset)};
 }
 
-bool has_int8_queries(const Infer& a) { return a.query.scalar_type() == at::kChar; }
+// The same call with each int32 of the keys and values taken apart into its 8 values of 4 bits. Without
+// `copies`, they only have their shapes.
+Infer with_nibbles_apart(Infer a, bool copies) {
+  if (a.key.scalar_type() != at::kInt) return a;
+  for (Tensor* packed : {&a.key, &a.value, &a.prefix.key, &a.prefix.value}) {
+    if (!packed->defined() || packed->dim() == 0) continue;
+    c10::SymDimVector shape(packed->sym_sizes());
+    shape.back() *= 8;
+    *packed = copies ? codes::decode(*packed, codes::held_by("key", *packed)).to(at::kChar)
+                     : packed->as_strided_symint(shape, c10::SymDimVector(shape.size(), c10::SymInt(0)));
+  }
+  return a;
+}
+
+// With one scale for each product.
+bool has_int8_queries(const Infer& a) {
+  return a.query.scalar_type() == at::kChar && !a.query_scale.defined();
+}
+
+void check_query_scale(const Infer& a, const InferShapes& shapes) {
+  if (!a.query_scale.defined()) return;
+  ANYPU_EXPECT(
+      a.query.scalar_type() == at::kChar && a.query_rope.defined() && !a.steps.result_scale.defined(),
+      "dequant_scale_query needs an int8 query with a rope part, and a result that is not quantized");
+  for (const CacheSteps& steps : {a.key_steps, a.value_steps}) {
+    ANYPU_EXPECT(steps.scale.defined() && steps.scale.sym_numel() == 1 && steps.mode == kByChannel &&
+                     !steps.offset.defined(),
+                 "with dequant_scale_query, key and value each need one scale, and no offset");
+  }
+  ANYPU_EXPECT(a.query_scale.sym_numel() == shapes.query.batch * shapes.query.length * a.num_heads,
+               "dequant_scale_query must have a value for each head of each query, but has the shape ",
+               a.query_scale.sym_sizes());
+}
+
+// The kernel adds the rope parts' product to that of the codes, and only then applies both scales.
+void scale_latent_queries(Problem& problem, const Infer& a, const InferShapes& shapes) {
+  const c10::SymDimVector shape =
+      shape_in(shapes.layout, {shapes.query.batch, a.num_heads, shapes.query.length, 1});
+  problem.query = as_float(problem.query) *
+                  by_heads(a.query_scale.reshape_symint(shape), shapes.layout, a.num_heads) *
+                  problem.key_steps.scale;
+  problem.key_steps = {};
+}
 
 Tensor one_scale(const Tensor& scale) {
   return scale.element_size() == 8 ? codes::decode(scale.view(at::kLong), *find_dtype("int64")) : scale;
@@ -214,14 +274,17 @@ void check_product_steps(const Infer& a, const InferShapes& shapes) {
                  "an int8 query, and no other, needs one scale after each product and one between them");
   }
   const Tensor &scale = a.steps.result_scale, &offset = a.steps.result_offset;
-  ANYPU_EXPECT(!scale.defined() || scale.sym_numel() == 1 || scale.sym_numel() == shapes.value_width * a.num_heads,
-               "the result's scale must have one value, or one for each channel of each head");
+  ANYPU_EXPECT(
+      !scale.defined() || scale.sym_numel() == 1 || scale.sym_numel() == shapes.value_width * a.num_heads,
+      "the result's scale must have one value, or one for each channel of each head");
   ANYPU_EXPECT(!offset.defined() || (scale.defined() && offset.sym_sizes() == scale.sym_sizes()),
                "the result's offset needs a scale of the same shape");
 }
 
 Tensor quantized_result(const Infer& a, const Tensor& result) {
-  const auto by_channel = [&](const Tensor& values) { return values.reshape({values.numel() == 1 ? 1 : a.num_heads, 1, -1}); };
+  const auto by_channel = [&](const Tensor& values) {
+    return values.reshape({values.numel() == 1 ? 1 : a.num_heads, 1, -1});
+  };
   result.mul_(by_channel(a.steps.result_scale));
   if (a.steps.result_offset.defined()) result.add_(by_channel(a.steps.result_offset));
   return result.round_().clamp_(-128, 127);
@@ -235,43 +298,58 @@ bool pads_keys(const Infer& a) { return a.kv_padding_size.defined() && !a.actual
 
 void align_to_the_right(Problem& problem, const Infer& a, const InferShapes& shapes) {
   if (!pads_queries(a, shapes) && !pads_keys(a)) return;
-  const auto end = [](const Tensor& tokens, const Tensor& padding) { return tokens.size(2) - std::max<int64_t>(0, padding.item<int64_t>()); };
+  const auto end = [](const Tensor& tokens, const Tensor& padding) {
+    return tokens.size(2) - std::max<int64_t>(0, padding.item<int64_t>());
+  };
   for (Sequence& sequence : problem.sequences) {
-    if (pads_queries(a, shapes)) sequence.first_query = end(problem.query, a.query_padding_size) - sequence.queries;
+    if (pads_queries(a, shapes))
+      sequence.first_query = end(problem.query, a.query_padding_size) - sequence.queries;
     if (pads_keys(a)) sequence.first_key = end(problem.key, a.kv_padding_size) - sequence.keys;
     // The kernel for single tokens then gives zeros.
     if (sequence.first_key < 0 && problem.query.size(2) == 1) sequence.first_key = sequence.keys = 0;
-    ANYPU_EXPECT_VALUE(sequence.first_query >= 0 && sequence.first_key >= 0, "the padding leaves no room for sequence ", sequence.index);
+    ANYPU_EXPECT_VALUE(sequence.first_query >= 0 && sequence.first_key >= 0,
+                       "the padding leaves no room for sequence ", sequence.index);
   }
   // These have the padding too, and the core reads them from each sequence's first token.
-  for (Tensor* padded : {&problem.mask, &problem.bias, &problem.key_steps.scale, &problem.key_steps.offset, &problem.value_steps.scale, &problem.value_steps.offset}) {
+  for (Tensor* padded : {&problem.mask, &problem.bias, &problem.key_steps.scale, &problem.key_steps.offset,
+                         &problem.value_steps.scale, &problem.value_steps.offset}) {
     if (!padded->defined()) continue;
     const bool has_scores = padded == &problem.mask || padded == &problem.bias;
     Tensors moved;
     for (const Sequence& sequence : problem.sequences) {
       const Tensor own = (*padded)[padded->size(0) == 1 ? 0 : sequence.index];
-      moved.push_back(has_scores ? own.roll({-sequence.first_query, -sequence.first_key}, {1, 2}) : own.roll(-sequence.first_key, 1));
+      moved.push_back(has_scores ? own.roll({-sequence.first_query, -sequence.first_key}, {1, 2})
+                                 : own.roll(-sequence.first_key, 1));
     }
     *padded = at::stack(moved);
   }
 }
 
-// The same call with the prefix in every sequence. Without `copies`, the keys and values only have their shapes.
+// The same call with the prefix in every sequence. Without `copies`, the keys and values only have their
+// shapes.
 Infer with_prefix_joined(Infer a, bool copies) {
-  ANYPU_EXPECT(a.prefix.key.defined() == a.prefix.value.defined(), "the prefixes of key and value must come together");
+  ANYPU_EXPECT(a.prefix.key.defined() == a.prefix.value.defined(),
+               "the prefixes of key and value must come together");
   if (!a.prefix.key.defined()) return a;
   const InferShapes shapes(a);
-  ANYPU_EXPECT(!shapes.is_paged && !shapes.is_packed() && !a.key_rope.defined() && !a.query_padding_size.defined() && !a.kv_padding_size.defined() && !has_int8_queries(a),
-               "a shared prefix does not go with a cache, packed tokens, a rope part, padding or int8 queries");
+  ANYPU_EXPECT(
+      !shapes.is_paged && !shapes.is_packed() && !a.key_rope.defined() && !a.query_padding_size.defined() &&
+          !a.kv_padding_size.defined() && !has_int8_queries(a),
+      "a shared prefix does not go with a cache, packed tokens, a rope part, padding or int8 queries");
   const auto dim = static_cast<int64_t>(shapes.layout.find('S'));
   expect_rank("key_shared_prefix", a.prefix.key, shapes.layout);
-  const c10::SymInt room = a.prefix.key.sym_size(dim), length = a.prefix.length.empty() ? room : a.prefix.length[0];
-  ANYPU_EXPECT(length >= 0 && length <= room, "actual_shared_prefix_len must be from 0 to ", room, ", but is ", length);
+  const c10::SymInt room = a.prefix.key.sym_size(dim),
+                    length = a.prefix.length.empty() ? room : a.prefix.length[0];
+  ANYPU_EXPECT(length >= 0 && length <= room, "actual_shared_prefix_len must be from 0 to ", room,
+               ", but is ", length);
   const auto join = [&](const char* name, const Tensor& prefix, const Tensor& own, const c10::SymInt& width) {
     expect_shape(name, prefix, shape_in(shapes.layout, {1, shapes.key_heads, room, width}));
-    const auto shape = [&](const c10::SymInt& tokens) { return shape_in(shapes.layout, {shapes.query.batch, shapes.key_heads, tokens, width}); };
+    const auto shape = [&](const c10::SymInt& tokens) {
+      return shape_in(shapes.layout, {shapes.query.batch, shapes.key_heads, tokens, width});
+    };
     if (copies) return at::cat({prefix.narrow_symint(dim, 0, length).expand_symint(shape(length)), own}, dim);
-    return own.as_strided_symint(shape(length + shapes.key.length), c10::SymDimVector(own.dim(), c10::SymInt(0)));
+    return own.as_strided_symint(shape(length + shapes.key.length),
+                                 c10::SymDimVector(own.dim(), c10::SymInt(0)));
   };
   a.key = join("key_shared_prefix", a.prefix.key, a.key, shapes.key.width);
   a.value = join("value_shared_prefix", a.prefix.value, a.value, shapes.value_width);
@@ -290,9 +368,9 @@ void add_steps(Problem& problem, const Infer& a, const InferShapes& shapes, bool
   int64_t longest = 0;
   for (const Sequence& sequence : problem.sequences) longest = std::max(longest, sequence.keys);
   Extent cache{std::ssize(problem.sequences), shapes.key_heads, longest, shapes.key.width};
-  problem.key_steps = checked_steps("key", a.key, a.key_steps, cache, arrange);
+  problem.key_steps = checked_steps("key", a, a.key_steps, cache, arrange);
   cache.width = shapes.value_width;
-  problem.value_steps = checked_steps("value", a.value, a.value_steps, cache, arrange);
+  problem.value_steps = checked_steps("value", a, a.value_steps, cache, arrange);
 }
 
 // All but the tensors by heads. It reads no values.
@@ -340,9 +418,10 @@ Outputs infer_outputs(const Infer& a, const QueryShapes& shapes, const c10::SymI
 }  // namespace
 
 Outputs prepare_infer_attention(const Infer& given) {
-  const Infer a = with_prefix_joined(given, /*copies=*/false);
+  const Infer a = with_prefix_joined(with_nibbles_apart(given, /*copies=*/false), /*copies=*/false);
   const InferShapes shapes(a);
   check_product_steps(a, shapes);
+  check_query_scale(a, shapes);
   for (const Tensor& padding : {a.query_padding_size, a.kv_padding_size}) {
     ANYPU_EXPECT(!padding.defined() || (padding.sym_numel() == 1 && !shapes.is_paged && !shapes.is_packed()),
                  "a padding is one number, and does not go with a cache or packed tokens");
@@ -352,12 +431,14 @@ Outputs prepare_infer_attention(const Infer& given) {
     Problem problem = infer_problem(a, shapes);
     add_steps(problem, a, shapes, /*arrange=*/false);
   }
-  const at::ScalarType unquantized = has_int8_queries(a) ? at::kHalf : a.query.scalar_type();
-  return infer_outputs(a, shapes, shapes.value_width, a.steps.result_scale.defined() ? at::kChar : unquantized);
+  const at::ScalarType unquantized =
+      has_int8_queries(a) ? at::kHalf : (a.query_scale.defined() ? a.query_rope : a.query).scalar_type();
+  return infer_outputs(a, shapes, shapes.value_width,
+                       a.steps.result_scale.defined() ? at::kChar : unquantized);
 }
 
 Outputs prepare_workspace(const Infer& a) {
-  const InferShapes checked(a);
+  const InferShapes checked(with_nibbles_apart(a, /*copies=*/false));
   return {Output::tensor({kWorkspaceBytes}, at::kByte)};
 }
 
@@ -376,7 +457,7 @@ Outputs prepare_only_outputs(const Infer& a, bool is_quantized, std::optional<in
 }
 
 Facts infer_facts(const Infer& a) {
-  const InferShapes shapes(a);
+  const InferShapes shapes(with_nibbles_apart(a, /*copies=*/false));
   const c10::SymInt rope_width =
       a.query_rope.defined() ? extent_of(a.query_rope, shapes.layout, a.num_heads).width : 0;
   return {{"packed", fact(shapes.is_packed())},      {"queries", fact(shapes.query.length)},
@@ -387,13 +468,14 @@ Facts infer_facts(const Infer& a) {
 
 void compute_infer_attention(const Infer& given, Results out) {
   if (given.query.numel() == 0) return;
-  const Infer a = with_prefix_joined(given, /*copies=*/true);
+  const Infer a = with_prefix_joined(with_nibbles_apart(given, /*copies=*/true), /*copies=*/true);
   const InferShapes shapes(a);
   Problem problem = infer_problem(a, shapes);
   add_steps(problem, a, shapes, /*arrange=*/true);
   problem.query = by_heads(a.query, shapes.layout, a.num_heads);
   if (a.query_rope.defined())
     problem.query = at::cat({problem.query, by_heads(a.query_rope, shapes.layout, a.num_heads)}, 3);
+  if (a.query_scale.defined()) scale_latent_queries(problem, a, shapes);
   problem.key = shapes.keys_by_heads(a.key);
   problem.value = shapes.keys_by_heads(a.value);
   problem.key_tail = shapes.keys_by_heads(a.key_rope);
@@ -412,7 +494,7 @@ void compute_infer_attention(const Infer& given, Results out) {
 }
 
 Tensor cached_tokens(const Infer& a, const Tensor& whole) {
-  const InferShapes shapes(a);
+  const InferShapes shapes(with_nibbles_apart(a, /*copies=*/false));
   const Tensor cache = shapes.keys_by_heads(whole);
   Tensors read{whole.new_empty({0})};
   for (const Sequence& sequence : a.query.numel() == 0 ? Sequences() : infer_sequences(a, shapes)) {

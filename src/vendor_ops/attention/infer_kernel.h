@@ -40,6 +40,8 @@ struct Infer {
   // With these the tokens are aligned to the right, and end this far before the tensor does.
   Tensor query_padding_size, kv_padding_size;
   SharedPrefix prefix;
+  // For latent attention in int8, a scale for each head of each query.
+  Tensor query_scale;
 };
 
 // The hooks of its operators. See Operator.

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <set>
 
+#include <ATen/FunctionalTensorWrapper.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
@@ -46,8 +47,27 @@ void run_composed(const Overload& overload, const c10::OperatorHandle& /*op*/, S
   if (device.is_privateuseone()) npu::count_vendor_operator(overload.schema.name().c_str());
 }
 
+// Under torch.func.functionalize, X_ becomes X, as with the vendor. The compiler has its own way, which
+// copies nothing.
+bool ran_out_of_place(const Call& call) {
+  namespace functional = at::functionalization::impl;
+  const std::string& name = call.overload->name;
+  if (!name.ends_with('_') || call.overload->returned != std::vector{0} || !call.arguments[0].isTensor())
+    return false;
+  const Tensor& changed = call.arguments[0].toTensor();
+  if (!functional::isFunctionalTensor(changed) || changed.key_set().has(DispatchKey::Python)) return false;
+  const std::string plain = name.substr(0, name.size() - 1);
+  if (!c10::Dispatcher::singleton().findSchema({plain, ""})) return false;
+  functional::replace_(changed,
+                       functional::from_functional_tensor(call.call(plain.c_str(), {})[0].toTensor()));
+  functional::commit_update(changed);
+  functional::sync(changed);
+  return true;
+}
+
 void run_traceable(const Overload& overload, const c10::OperatorHandle& /*op*/, Stack& stack) {
   const Call call = take_call(overload, stack);
+  if (ran_out_of_place(call)) return stack.push_back(call.arguments[0]);
   Values others = call.arguments;
   c10::Dispatcher::singleton().findSchemaOrThrow(overload.traceable->name().c_str(), "").callBoxed(&others);
   auto other = others.begin();
@@ -91,6 +111,7 @@ std::unique_ptr<torch::Library> define(const Overload& overload, c10::FunctionSc
   };
   if (!launches) {
     add(DispatchKey::CompositeImplicitAutograd, definition.compose ? run_composed : run_traceable);
+    if (!definition.compose && name.ends_with('_')) add(DispatchKey::Functionalize, run_traceable);
     return library;
   }
   add(DispatchKey::PrivateUse1, run_on_device);

@@ -136,7 +136,8 @@ const Define<NpuMlaProlog> kPrologV1({
           return outputs;
         },
     .compute = [](const auto& a, Results out) { compute_prolog(a, 1, 1, out); },
-    .picks = [](const auto& a, const Tensor& whole) { return latent_part(whole, a.cache_mode, a.cache_index); },
+    .picks = [](const auto& a,
+                const Tensor& whole) { return latent_part(whole, a.cache_mode, a.cache_index); },
 });
 
 const Define<NpuMlaPrologV2> kPrologV2({

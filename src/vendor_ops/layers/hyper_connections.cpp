@@ -56,7 +56,8 @@ const Define<NpuMhcPre> kMhcPre({
                    bias: float32[mixes], gamma: float32[streams, width], out_flag = 1|0, inner_precise = 0|1)",
     .prepare = prepare_mixing,
     .reference = mix_streams,
-    .gradient = R"(npu_mhc_pre_backward(grad_h_in=grad[0], grad_h_post=grad[1], grad_h_res=grad[2], inv_rms=result[3],
+    .gradient =
+        R"(npu_mhc_pre_backward(grad_h_in=grad[0], grad_h_post=grad[1], grad_h_res=grad[2], inv_rms=result[3],
                                         h_mix=result[4], h_pre=result[5], h_post=result[1]) -> x, phi, alpha, bias, gamma)",
 });
 
@@ -64,24 +65,30 @@ const Define<NpuMhcPre> kMhcPre({
 Tensors mixing_gradients(const NpuMhcPreBackward& a) {
   const int64_t streams = a.x.size(-2);
   const auto rows = [&](const Tensor& values) { return as_float(values).flatten(0, a.x.dim() - 3); };
-  const Tensor x = rows(a.x), dinput = rows(a.grad_h_in).unsqueeze(1), rstd = rows(a.inv_rms).unsqueeze(1), mixes = rows(a.h_mix);
+  const Tensor x = rows(a.x), dinput = rows(a.grad_h_in).unsqueeze(1), rstd = rows(a.inv_rms).unsqueeze(1),
+               mixes = rows(a.h_mix);
   const Tensor before = rows(a.h_pre), opened = before - a.hc_eps, after = rows(a.h_post);
-  const Tensors dparts{(dinput * x).sum(2) * opened * (1 - opened), rows(a.grad_h_post) * after * (1 - after / 2), rows(a.grad_h_res).flatten(1)};
+  const Tensors dparts{(dinput * x).sum(2) * opened * (1 - opened),
+                       rows(a.grad_h_post) * after * (1 - after / 2), rows(a.grad_h_res).flatten(1)};
   Tensors dalpha, dnormed;
   for (int64_t part = 0; part < 3; ++part) {
     dalpha.push_back((dparts[part] * mixes.narrow(1, part * streams, dparts[part].size(1)) * rstd).sum());
     dnormed.push_back(dparts[part] * a.alpha[part]);
   }
   const Tensor dmixes = at::cat(dnormed, 1) * rstd, dscaled = dmixes.mm(a.phi).view(x.sizes());
-  const Tensor through_norm = (dmixes * mixes * rstd.square()).sum(1).view({-1, 1, 1}) * x / (streams * x.size(2));
-  const Tensor dx = (a.gamma.defined() ? dscaled * a.gamma : dscaled) - through_norm + before.unsqueeze(2) * dinput;
+  const Tensor through_norm =
+      (dmixes * mixes * rstd.square()).sum(1).view({-1, 1, 1}) * x / (streams * x.size(2));
+  const Tensor dx =
+      (a.gamma.defined() ? dscaled * a.gamma : dscaled) - through_norm + before.unsqueeze(2) * dinput;
   if (a.grad_x_post.defined()) dx.add_(rows(a.grad_x_post));
-  return {dx.reshape(a.x.sizes()), dmixes.t().mm((a.gamma.defined() ? x * a.gamma : x).flatten(1)), at::stack(dalpha), at::cat(dparts, 1).sum(0),
+  return {dx.reshape(a.x.sizes()), dmixes.t().mm((a.gamma.defined() ? x * a.gamma : x).flatten(1)),
+          at::stack(dalpha), at::cat(dparts, 1).sum(0),
           a.gamma.defined() ? (dscaled * x).sum(0) : x.new_zeros(x.sizes().slice(1))};
 }
 
 const Define<NpuMhcPreBackward> kMhcPreBackward({
-    .contract = R"(inv_rms = given, x: float16|bfloat16[*tokens, streams, width], phi: float32[mixes, streams*width], alpha: float32[3],
+    .contract =
+        R"(inv_rms = given, x: float16|bfloat16[*tokens, streams, width], phi: float32[mixes, streams*width], alpha: float32[3],
                    grad_h_in: x[*tokens, width], grad_h_post: float32[*tokens, streams], grad_h_res: float32[*tokens, streams, streams],
                    inv_rms: float32[*tokens], h_mix: float32[*tokens, mixes], h_pre: like(grad_h_post), h_post: like(grad_h_post),
                    gamma: float32[streams, width], grad_x_post: like(x)
@@ -107,14 +114,16 @@ const Define<NpuMhcPost> kMhcPost({
 });
 
 const Define<NpuMhcPostBackward> kMhcPostBackward({
-    .contract = R"(x: float16|bfloat16[*tokens, streams, width], grad_y: like(x), h_res: float32[*tokens, streams, streams],
+    .contract =
+        R"(x: float16|bfloat16[*tokens, streams, width], grad_y: like(x), h_res: float32[*tokens, streams, streams],
                    h_out: x[*tokens, width], h_post: float32[*tokens, streams]
                    -> like(x), float32[*tokens, streams, streams], like(h_out), like(h_post))",
     .check = [](const auto& a, Sizes&) { check_streams(a.x); },
     .reference = [](const auto& a) -> Tensors {
       const Tensor grad = as_float(a.grad_y), dresidual = as_float(a.x).matmul(grad.mT());
-      return {a.h_res.defined() ? a.h_res.matmul(grad) : grad, a.h_res.defined() ? dresidual : dresidual.zero_(),
-              (grad * a.h_post.unsqueeze(-1)).sum(-2), (grad * a.h_out.unsqueeze(-2)).sum(-1)};
+      return {a.h_res.defined() ? a.h_res.matmul(grad) : grad,
+              a.h_res.defined() ? dresidual : dresidual.zero_(), (grad * a.h_post.unsqueeze(-1)).sum(-2),
+              (grad * a.h_out.unsqueeze(-2)).sum(-1)};
     },
 });
 

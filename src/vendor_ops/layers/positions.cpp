@@ -91,9 +91,9 @@ void note_second_table(const Tensor& table) {
 }
 
 const Define<AtbPrivateNpuRotaryEmbedding> kRotaryEmbedding({
-    .contract = R"(positions: index[+tokens], cos_sin_cache: float16|bfloat16[rows, head_size],
-                   query: cos_sin_cache[count, *groups, heads*head_size],
-                   key: cos_sin_cache[count, *key_groups, key_heads*head_size])",
+    .contract = R"(positions: index[+tokens], query: float16|bfloat16[count, *groups, heads*head_size],
+                   cos_sin_cache: query|float32[rows, head_size],
+                   key: query[count, *key_groups, key_heads*head_size])",
     .check =
         [](const auto& a, Sizes& sizes) {
           ANYPU_EXPECT(a.head_size > 0 && a.head_size % 2 == 0,

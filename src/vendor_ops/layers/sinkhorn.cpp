@@ -12,8 +12,8 @@ namespace {
 
 constexpr int64_t kSinkhornLanes = 8;
 
-// What the gradient needs of each step, as the kernel lays it out: each of its 64 cores stores its own matrices,
-// with rows padded to 8.
+// What the gradient needs of each step, as the kernel lays it out: each of its 64 cores stores its own
+// matrices, with rows padded to 8.
 struct TracePart {
   int64_t first;
   // As [steps, matrices, n, n], and [rounds, matrices, n] for the sums that the steps divided by.
@@ -36,7 +36,8 @@ std::vector<TracePart> trace_parts(const Tensor& values, const Tensor& sums, int
 
 void check_square(const char* name, const Tensor& x) {
   ANYPU_EXPECT((x.dim() == 3 || x.dim() == 4) && x.sym_numel() > 0 && x.sym_size(-1) <= kSinkhornLanes, name,
-               " must have 3 or 4 dimensions, and hold matrices of up to 8 rows, but has the shape ", x.sym_sizes());
+               " must have 3 or 4 dimensions, and hold matrices of up to 8 rows, but has the shape ",
+               x.sym_sizes());
 }
 
 // The first step is a softmax. Even steps normalize rows.
@@ -64,7 +65,9 @@ const Define<NpuMhcSinkhorn> kSinkhorn({
     .prepare = [](const auto& a) -> Outputs {
       check_square("x", a.x);
       ANYPU_EXPECT(a.num_iters >= 1, "num_iters must be positive");
-      const c10::SymInt n = a.x.sym_size(-1), sums = a.num_iters * 2 * kSinkhornLanes * c10::multiply_integers(a.x.sym_sizes().slice(0, a.x.dim() - 2));
+      const c10::SymInt n = a.x.sym_size(-1),
+                        sums = a.num_iters * 2 * kSinkhornLanes *
+                               c10::multiply_integers(a.x.sym_sizes().slice(0, a.x.dim() - 2));
       if (a.out_flag == 0) return {Output::like(a.x), Output::like({}), Output::like({})};
       return {Output::like(a.x), Output::tensor({sums * n}, at::kFloat), Output::tensor({sums}, at::kFloat)};
     },
@@ -80,7 +83,8 @@ Tensors balancing_gradient(const NpuMhcSinkhornBackward& a) {
     row_sums.push_back(part.row_sums);
     column_sums.push_back(part.column_sums);
   }
-  const Tensor all = at::cat(values, 1), by_row = at::cat(row_sums, 1).unsqueeze(3), by_column = at::cat(column_sums, 1).unsqueeze(2);
+  const Tensor all = at::cat(values, 1), by_row = at::cat(row_sums, 1).unsqueeze(3),
+               by_column = at::cat(column_sums, 1).unsqueeze(2);
   for (int64_t step = all.size(0) - 1; step >= 0; --step) {
     grad = grad - (grad * all[step]).sum(step % 2 == 0 ? 2 : 1, /*keepdim=*/true);
     grad = step == 0 ? grad * all[0] : grad / (step % 2 == 0 ? by_row : by_column)[step / 2];
@@ -89,7 +93,8 @@ Tensors balancing_gradient(const NpuMhcSinkhornBackward& a) {
 }
 
 const Define<NpuMhcSinkhornBackward> kSinkhornBackward({
-    .contract = "norm = given, grad_y: float32[+matrices, n, n], sum: float32[16*matrices*rounds], norm: float32[16*matrices*rounds*n] -> like(grad_y)",
+    .contract = "norm = given, grad_y: float32[+matrices, n, n], sum: float32[16*matrices*rounds], norm: "
+                "float32[16*matrices*rounds*n] -> like(grad_y)",
     .check =
         [](const auto& a, Sizes& sizes) {
           check_square("grad_y", a.grad_y);

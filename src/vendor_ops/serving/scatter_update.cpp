@@ -14,13 +14,17 @@ void check_spans(const Arguments& a, Sizes& /*sizes*/) {
   ANYPU_EXPECT(axis > 0 && a.updates.dim() == a.input.dim() && a.updates.sym_numel() > 0,
                "axis cannot be the first, and updates must have elements and the rank of input");
   for (int64_t dim = 1; dim < a.input.dim(); ++dim) {
-    ANYPU_EXPECT(dim == axis ? a.updates.sym_size(dim) <= a.input.sym_size(dim) : a.updates.sym_size(dim) == a.input.sym_size(dim),
-                 "updates of shape ", a.updates.sym_sizes(), " do not fit input of shape ", a.input.sym_sizes());
+    ANYPU_EXPECT(dim == axis ? a.updates.sym_size(dim) <= a.input.sym_size(dim)
+                             : a.updates.sym_size(dim) == a.input.sym_size(dim),
+                 "updates of shape ", a.updates.sym_sizes(), " do not fit input of shape ",
+                 a.input.sym_sizes());
   }
   const c10::SymInt rows = a.updates.sym_size(0);
-  ANYPU_EXPECT(a.indices.dim() == 2 ? a.indices.sym_size(0) == rows && a.indices.sym_size(1) == 2
-                                    : a.indices.dim() < 2 && a.indices.sym_numel() == rows && rows <= a.input.sym_size(0),
-               "indices must hold a start, or a row of input and a start, for each of the ", rows, " rows of updates");
+  ANYPU_EXPECT(a.indices.dim() == 2
+                   ? a.indices.sym_size(0) == rows && a.indices.sym_size(1) == 2
+                   : a.indices.dim() < 2 && a.indices.sym_numel() == rows && rows <= a.input.sym_size(0),
+               "indices must hold a start, or a row of input and a start, for each of the ", rows,
+               " rows of updates");
 }
 
 // For each row of the updates, where it goes. It is undefined if that is outside.
@@ -29,8 +33,10 @@ Tensors spans_in(const Tensor& whole, const auto& a) {
   const int64_t axis = c10::maybe_wrap_dim(a.axis, whole.dim()), length = a.updates.size(axis);
   Tensors spans;
   for (int64_t i = 0; i < a.updates.size(0); ++i) {
-    const int64_t row = a.indices.dim() == 2 ? indices[2 * i] : i, start = indices[a.indices.dim() == 2 ? 2 * i + 1 : i];
-    const bool is_inside = row >= 0 && row < whole.size(0) && start >= 0 && start + length <= whole.size(axis);
+    const int64_t row = a.indices.dim() == 2 ? indices[2 * i] : i,
+                  start = indices[a.indices.dim() == 2 ? 2 * i + 1 : i];
+    const bool is_inside =
+        row >= 0 && row < whole.size(0) && start >= 0 && start + length <= whole.size(axis);
     spans.push_back(is_inside ? whole[row].narrow(axis - 1, start, length) : Tensor());
   }
   return spans;

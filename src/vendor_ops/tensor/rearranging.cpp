@@ -83,7 +83,10 @@ const Define<NpuPad> kZeroPadding({
 // Not PyTorch's gather: the result has the dimensions of the index in place of the first.
 const Define<NpuGatherSparseIndex> kGatherRows({
     .contract = "input: any[rows, *each], index: int32|int64[*places] -> input[*places, *each]",
-    .check = [](const auto& a, Sizes&) { ANYPU_EXPECT(a.input.dim() + a.index.dim() <= 9, "the result can have at most 8 dimensions"); },
+    .check =
+        [](const auto& a, Sizes&) {
+          ANYPU_EXPECT(a.input.dim() + a.index.dim() <= 9, "the result can have at most 8 dimensions");
+        },
     .compute =
         [](const auto& a, Results out) {
           expect_within("index", a.index, 0, a.input.size(0));
@@ -92,7 +95,8 @@ const Define<NpuGatherSparseIndex> kGatherRows({
     .gradient = "grad[0], input, index -> input",
     .backward =
         [](const NpuGatherSparseIndex& a, const Values&, const Values& grads) {
-          return a.call.call("npu::npu_gather_sparse_index_backward", {{"grad", grads[0]}, {"self_sizes", a.input.sym_sizes()}});
+          return a.call.call("npu::npu_gather_sparse_index_backward",
+                             {{"grad", grads[0]}, {"self_sizes", a.input.sym_sizes()}});
         },
 });
 
@@ -100,14 +104,17 @@ const Define<NpuGatherSparseIndexBackward> kGatherRowsBackward({
     .contract = "index: int32|int64[*places], grad: any[*places, *each]",
     .prepare = [](const NpuGatherSparseIndexBackward& a) -> Outputs {
       const c10::SymIntArrayRef shape = a.self_sizes;
-      ANYPU_EXPECT(!shape.empty() && shape[0] >= 0 && shape.slice(1) == a.grad.sym_sizes().slice(a.index.dim()), "grad of shape ",
-                   a.grad.sym_sizes(), " does not hold rows of ", shape);
+      ANYPU_EXPECT(
+          !shape.empty() && shape[0] >= 0 && shape.slice(1) == a.grad.sym_sizes().slice(a.index.dim()),
+          "grad of shape ", a.grad.sym_sizes(), " does not hold rows of ", shape);
       return {Output::tensor(shape, a.grad.scalar_type())};
     },
     .compute =
         [](const auto& a, Results out) {
           expect_within("index", a.index, 0, out[0].size(0));
-          const Tensor rows = a.grad.to(c10::promoteTypes(a.grad.scalar_type(), at::kFloat)).unsqueeze(0).flatten(0, a.index.dim());
+          const Tensor rows = a.grad.to(c10::promoteTypes(a.grad.scalar_type(), at::kFloat))
+                                  .unsqueeze(0)
+                                  .flatten(0, a.index.dim());
           out[0].copy_(rows.new_zeros(out[0].sizes()).index_add_(0, a.index.flatten(), rows));
         },
 });

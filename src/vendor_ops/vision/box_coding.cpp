@@ -43,9 +43,13 @@ const Define<NpuBoundingBoxEncode> kEncodeBoxes({
     .contract =
         "anchor_box: float16|float32[boxes, 4], ground_truth_box: like(anchor_box) -> like(anchor_box)",
     .reference = [](const NpuBoundingBoxEncode& a) -> Tensors {
-      const auto rounded = [](const Tensor& values) { return npu::chip().series == "950" ? values : values.to(at::kHalf); };
-      const Tensor raw = rounded(CentredBoxes(a.anchor_box, 1).deltas_to(CentredBoxes(a.ground_truth_box, 1)));
-      return {rounded((raw - row_beside(raw, {a.means0, a.means1, a.means2, a.means3})) / row_beside(raw, {a.stds0, a.stds1, a.stds2, a.stds3}))};
+      const auto rounded = [](const Tensor& values) {
+        return npu::chip().series == "950" ? values : values.to(at::kHalf);
+      };
+      const Tensor raw =
+          rounded(CentredBoxes(a.anchor_box, 1).deltas_to(CentredBoxes(a.ground_truth_box, 1)));
+      return {rounded((raw - row_beside(raw, {a.means0, a.means1, a.means2, a.means3})) /
+                      row_beside(raw, {a.stds0, a.stds1, a.stds2, a.stds3}))};
     },
 });
 

@@ -96,7 +96,8 @@ const Define<NpuDeformableConv2dbk> kDeformableConvolutionBackward({
           as_float(a.grad_output), as_float(a.offset_out), as_float(a.weight), a.weight.sizes().slice(0, 1),
           a.kernel_size, {0, 0}, {1, 1}, false, {0, 0}, a.groups, {true, true, true});
       // In float64, since the gradient of an offset is the small difference of its corners' large sums.
-      const Tensors moved = differentiate({a.input.to(at::kDouble), a.offset.to(at::kDouble)},
+      const Tensors moved = differentiate(
+          {a.input.to(at::kDouble), a.offset.to(at::kDouble)},
           [&](const Tensors& x) { return Tensors{deformed_samples(a, x[0], x[1])}; }, samples);
       return {moved[0], weight, moved[1], bias};
     },

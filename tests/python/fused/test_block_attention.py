@@ -1,9 +1,10 @@
-"""Attention for training over chosen blocks, over pairs, and with its lengths in tensors."""
+"""Attention for training over chosen blocks, over pairs, in 8 bits, and with a compressed bias."""
 
 import pytest
 import torch
 
 import torch_npu
+from anypu import hifloat8
 from fused.checking import assert_near, check, leaf, on_npu
 from fused.test_attention import COMPRESSED, attend
 
@@ -34,7 +35,9 @@ def test_block_sparse_attention(layout):
         return [x if layout == "TND" else x.unflatten(0, (2, -1)).transpose(1, 2) for x in tensors]
 
     def fused(*inputs):
-        return torch_npu.npu_block_sparse_attention(*arranged(inputs), chosen.char().npu(), [50, 128], **options)
+        return torch_npu.npu_block_sparse_attention(
+            *arranged(inputs), chosen.char().npu(), [50, 128], **options
+        )
 
     def formula(*inputs):
         output, peak, total = attend_to_each(*inputs, queries, keys, hidden)
@@ -71,7 +74,9 @@ def test_attention_over_the_paths_between_two_nodes():
             """As [batch, heads, i, k, j, width]."""
             return first[:, :, :, None] + second.transpose(2, 3)[:, :, None]
 
-        results = attend(query[..., None, :], paths(key_ij, key_jk), paths(value_ij, value_jk), hidden[..., None, :], 0.3)
+        results = attend(
+            query[..., None, :], paths(key_ij, key_jk), paths(value_ij, value_jk), hidden[..., None, :], 0.3
+        )
         return [results[index].squeeze(4) for index in (0, 2, 1)]
 
     check(fused, formula, *halves((2, 2, 3, 4, 8), *[(2, 2, 3, 5, 8)] * 2, *[(2, 2, 5, 4, 8)] * 2))
@@ -103,3 +108,77 @@ def test_the_third_version_compiles_whole_with_dropout():
     found = torch.autograd.grad(output.square().sum(), given[:2])
     for actual, wanted in zip(found, torch.autograd.grad(expected.square().sum(), (q, k)), strict=True):
         assert_near(actual, wanted)
+
+
+@pytest.mark.parametrize("layout", ["TND", "BSND"])
+def test_the_last_rows_of_an_alibi_bias_stand_for_all(layout):
+    sizes = [1030, 5] if layout == "TND" else [1030]
+    places = torch.arange(1030)
+    bias = -torch.tensor([0.5, 0.125])[:, None, None] * (places[:, None] - places).abs().sqrt()
+    options = {"pse": bias[None, :, -1024:].npu(), "atten_mask": COMPRESSED.npu(), "scale": 0.3}
+    if layout == "TND":
+        options |= {"actual_seq_qlen": [1030, 1035], "actual_seq_kvlen": [1030, 1035]}
+
+    def fused(*inputs, mode=2):
+        inputs = [x if layout == "TND" else x[None] for x in inputs]
+        return torch_npu.npu_fusion_attention(*inputs, 2, layout, sparse_mode=mode, **options)[0].squeeze(0)
+
+    def formula(*inputs):
+        parts = zip(*(x.transpose(0, 1).split(sizes, 1) for x in inputs), sizes, strict=True)
+        return torch.cat(
+            [attend(*x, COMPRESSED[:n, :n], 0.3, bias[:, :n, :n])[0] for *x, n in parts], 1
+        ).transpose(0, 1)
+
+    inputs = [leaf(sum(sizes), 2, 4) for _ in range(3)]
+    check(fused, formula, *inputs)
+    with pytest.raises(RuntimeError, match="needs causal attention"):
+        fused(*on_npu(inputs), mode=4)
+
+
+def in_hifloat8(values, scale=1):
+    return hifloat8.decode(hifloat8.encode((values * scale).float())).double() / scale
+
+
+def scaled_blocks(length, heads, block):
+    """Codes as BSND, their scales, and their values as BNSD."""
+    values, scales = torch.randn(1, heads, length, 8), torch.rand(1, heads, -(-length // block), 1) + 0.5
+    whole = in_hifloat8(values) * scales.repeat_interleave(block, 2)[:, :, :length]
+    return hifloat8.encode(values.transpose(1, 2).contiguous()).npu(), scales.npu(), whole
+
+
+def test_attention_on_hifloat8():
+    stored, scales, whole = zip(
+        *(scaled_blocks(*x) for x in [(130, 2, 128), (520, 1, 256), (520, 1, 512)]), strict=True
+    )
+    scales = {f"d_scale_{letter}": scale for letter, scale in zip("qkv", scales, strict=True)}
+    found = torch_npu.npu_quant_fusion_attention(
+        *stored, 2, "BSND", **scales, scale=0.3, query_dtype=torch_npu.hifloat8
+    )
+    output, peak, total = attend(*whole, scale=0.3)
+    assert found[0].dtype == torch.bfloat16
+    assert_near(found[0].transpose(1, 2), output)
+    assert_near(found[1] + found[2].log(), (peak + total.log())[..., :1])
+
+
+def test_the_gradient_on_hifloat8_rounds_between_its_products():
+    shapes = [(520, 2), (6, 1), (6, 1), (520, 2)]
+    stored, scales, (q, k, v, dy) = zip(*(scaled_blocks(*shape, 512) for shape in shapes), strict=True)
+    output, peak, total = attend(q, k, v, scale=0.3)
+    given = {
+        "softmax_max": peak[..., :1],
+        "softmax_sum": total[..., :1],
+        "attention_in": output.transpose(1, 2),
+    }
+    given |= {"p_scale": torch.tensor([15]), "ds_scale": torch.tensor([3.5])}
+    given = {name: x.float().npu() for name, x in given.items()} | {"query_dtype": torch_npu.hifloat8}
+    found = torch_npu.npu_quant_fusion_attention_backward(
+        *stored, 2, "BSND", *scales, **given, scale_value=0.3
+    )
+    weights = (q @ k.mT * 0.3).softmax(3)
+    dscores = in_hifloat8(weights * (dy @ v.mT - (dy * output).sum(3, keepdim=True)), 3.5) * 0.3
+    expected = (
+        dscores @ k,
+        *((x.mT @ y).sum(1, keepdim=True) for x, y in [(dscores, q), (in_hifloat8(weights, 15), dy)]),
+    )
+    for actual, wanted in zip(found, expected, strict=False):
+        assert_near(actual.transpose(1, 2), wanted)

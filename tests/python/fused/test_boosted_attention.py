@@ -170,3 +170,22 @@ def test_mistakes_raise(change, message):
         out = torch.empty_like(case.given["query"])
         torch_npu._npu_paged_attention(**case.given | {"context_lens": lengths(case.keys)} | change, out=out)
         torch.npu.synchronize()
+
+
+@pytest.mark.parametrize(("kind", "power"), [(4, 1), (5, 0.5)])
+def test_slopes_stand_for_a_bias_by_distance(kind, power):
+    case, slopes = Paged([5, 1, 8], torch.float16, lambda cache: cache.flatten(2)), -torch.rand(4)
+    sizes = zip(case.queries, case.keys, strict=True)
+    distances = [
+        (torch.arange(keys - count, keys)[:, None] - torch.arange(keys)).relu() for count, keys in sizes
+    ]
+    bias = [slopes[:, None, None] * each**power for each in distances]
+    options = {"mask": torch.zeros(256, 256).half().npu(), "slopes": slopes.npu(), "mask_type": kind}
+    found = case.run(
+        torch_npu.atb._npu_flash_attention_prefix_v2, seq_len=case.queries, context_lens=case.keys, **options
+    )
+    assert_near(found, case.expected(causal=True, bias=bias))
+
+    q, k, out = case.query[:8], case.caches[0, 0], found[:8]
+    torch_npu.atb._npu_flash_attention_v2(*on_npu((q, k, k)), [8], **options, **HEADS, out=out)
+    assert_near(out, attend(q, k, k, hidden_by(3, 8, 8, 0, 0), 0.3, bias[2])[0])

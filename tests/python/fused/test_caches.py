@@ -61,7 +61,9 @@ def test_the_readers_give_each_sequences_tokens_in_turn(seed):
         )
     assert all(both[:, :-1].cpu().equal(expected) and both[:, -1].eq(1).all() for both in out)
     blank = torch.ones_like(out[0])
-    copies = torch_npu.npu_gather_pa_kv_cache_functional(*given, *blank, seq_offset=starts, is_seq_lens_cumsum=totals)
+    copies = torch_npu.npu_gather_pa_kv_cache_functional(
+        *given, *blank, seq_offset=starts, is_seq_lens_cumsum=totals
+    )
     assert torch.stack(copies).equal(out[0]) and blank.eq(1).all()
     if arrange is torch.clone:
         made = torch_npu.atb.npu_paged_cache_load(*given, seq_starts=starts, cumsum=totals)

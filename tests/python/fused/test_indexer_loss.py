@@ -11,8 +11,12 @@ from fused.checking import assert_near, in_float64, leaf, on_npu
 
 def divergence(q, k, index_q, index_k, weights, hidden):
     """Of one sequence. Also gives the statistics of both softmaxes, with the heads first."""
-    scores = torch.einsum("ind,jnd->nij", q, k.expand(-1, q.shape[1], -1)).mul(0.3).masked_fill(hidden, -torch.inf)
-    index = torch.einsum("in,inj->ij", weights, (index_q @ index_k[:, 0].T).relu()).masked_fill(hidden, -torch.inf)
+    scores = (
+        torch.einsum("ind,jnd->nij", q, k.expand(-1, q.shape[1], -1)).mul(0.3).masked_fill(hidden, -torch.inf)
+    )
+    index = torch.einsum("in,inj->ij", weights, (index_q @ index_k[:, 0].T).relu()).masked_fill(
+        hidden, -torch.inf
+    )
     wanted = scores.softmax(-1).mean(0)[~hidden]
     loss = (wanted * (wanted.log() - index.log_softmax(-1)[~hidden])).sum()
     pairs = [(x.amax(-1), (x - x.amax(-1, keepdim=True)).exp().sum(-1)) for x in (scores, index[None])]
@@ -30,7 +34,9 @@ def test_the_loss_and_its_gradients(layout, sparse):
     chosen = torch.stack([torch.zeros(rows), torch.randint(1, 9, (rows,)), -torch.ones(rows)], 1).int()
 
     wide, results = in_float64([q, k, *index]), []
-    parts = [x.split(sizes) for x, sizes in zip([*wide, chosen], [queries, keys] * 2 + [queries] * 2, strict=True)]
+    parts = [
+        x.split(sizes) for x, sizes in zip([*wide, chosen], [queries, keys] * 2 + [queries] * 2, strict=True)
+    ]
     for *own, picked in zip(*parts, strict=True):
         count, places = len(picked), torch.arange(len(own[1]))
         hidden = places > torch.arange(count)[:, None] + len(places) - count

@@ -123,3 +123,11 @@ def test_interleave_rope(steps):
         x,
         *tables(angles, False, x.dtype),
     )
+
+
+def test_a_float32_table_turns_half_precision_heads():
+    angle, (query, key) = torch.tensor(0.3), torch.tensor([[[1.0, 0]], [[0, 1.0]]]).half().npu()
+    table = torch.stack([angle.cos(), angle.sin()])[None]
+    torch_npu._npu_rotary_embedding(torch.tensor([0]).npu(), query, key, 2, table.npu(), True)
+    assert_near(query, table)
+    assert_near(key, table.flip(1) * torch.tensor([-1, 1]))

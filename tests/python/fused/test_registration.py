@@ -30,7 +30,7 @@ def test_the_registered_schemas_are_the_tables():
     namespaces = ("npu::", "atb::", "_C_ascend::")
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith(namespaces)}
     # These compute nothing, and so have no contract.
-    others = "format|npugraph_tensor|swapped_memory|copy_memory_|npu_change_data_ptr|get_storage_size"
+    others = "format|npugraph_tensor|swapped_memory|npu_change_data_ptr|get_storage_size"
     registered = {name for name in registered if name in table.ROWS or not re.search(others, name)}
     assert registered == {name for name in table.ROWS if name.startswith(namespaces)}
     for name, row in table.ROWS.items():
@@ -96,7 +96,8 @@ def test_opcheck(sample):
             torch.Tensor, torch.clone, {name: arguments[name] for name in sample.overload.written}
         )
         results = tree_leaves((sample.operator(**arguments | changed), changed))
-        return [x for x in results if isinstance(x, torch.Tensor)]
+        # The check adds them up in the dtype of the first.
+        return sorted(filter(torch.is_tensor, results), key=lambda x: not x.is_floating_point())
 
     aot_autograd_check(tensors, (), sample.on_npu(), dynamic=True, check_gradients="auto")
 

@@ -145,3 +145,11 @@ def test_a_decoder_advances_past_the_accepted_drafts():
     drafts = {"spec_token": torch.tensor([[21], [22]]).npu(), "accepted_num": torch.tensor([1, 0]).npu()}
     torch_npu.npu_advance_step_flashattn(tokens, sampled, positions, lengths, slots, table, 2, 2, 4, **drafts)
     assert state.tolist() == [[12, 21, 13, 22], [2, 3, 3, 4], [3, 4, 4, 5], [14, 15, 23, 16]]
+
+
+def test_an_update_in_place_can_be_functionalized():
+    def write(cache, places, updates):
+        return torch_npu.scatter_update_(cache[1:], places, updates, 1).sum()
+
+    given = torch.zeros(2, 3).npu(), torch.tensor([1]).npu(), torch.ones(1, 2).npu()
+    assert torch.func.functionalize(write)(*given) == 2 and given[0].tolist() == [[0, 0, 0], [0, 1, 1]]

@@ -51,7 +51,10 @@ def test_attention_with_its_projections():
         return torch_npu.npu_multi_head_attention(*given, None, 2, 4, 5, 3, 0.0, True)[0]
 
     def formula(tokens, weights, biases):
-        heads = [F.linear(*each).view(2, -1, 2, 4).transpose(1, 2) for each in zip(tokens, weights, biases, strict=False)]
+        heads = [
+            F.linear(*each).view(2, -1, 2, 4).transpose(1, 2)
+            for each in zip(tokens, weights, biases, strict=False)
+        ]
         context = F.scaled_dot_product_attention(*heads, mask.double())
         return F.linear(context.transpose(1, 2).reshape(6, 8), weights[3], biases[3])
 

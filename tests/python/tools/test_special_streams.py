@@ -143,9 +143,9 @@ def test_formats_as_operators():
 def test_memory_is_copied_and_shared_by_operators():
     source, target = torch.arange(6.0, device="npu").view(2, 3), torch.zeros(3, 2, device="npu")
     assert torch.ops.npu.copy_memory_(target, source.T).flatten().tolist() == [0, 1, 2, 3, 4, 5]
-    with pytest.raises(RuntimeError, match="one dtype"):
+    with pytest.raises(RuntimeError, match="src must"):
         torch_npu.copy_memory_(target, source.half())
-    with pytest.raises(RuntimeError, match="out of bounds"):
+    with pytest.raises(RuntimeError, match="does not hold 6"):
         torch_npu.copy_memory_(target, source[1])
     part = torch.zeros(2, device="npu")
     torch.ops.npu.npu_change_data_ptr(part, source, 3)

@@ -51,6 +51,10 @@ struct Problem {
 
   // How many queries and keys each entry of the mask stands for.
   int64_t mask_rows = 1, mask_keys = 1;
+
+  // For causal attention, a bias by how far a key lies before the diagonal through the last query and key:
+  // [sequences or 1, heads, distances]. It shares `bias_scale`, and has no gradient.
+  Tensor bias_by_distance;
 };
 
 // What the forward pass writes and the backward pass reads.

@@ -54,7 +54,7 @@ bool flash_takes(const Problem& problem, const FlashPart& part) {
 // Empty unless the kernel takes every one of them, and they cover all tokens.
 std::vector<FlashPart> flash_parts(const Problem& problem) {
   for (const Tensor* extra : {&problem.key_tail, &problem.block_table, &problem.bias, &problem.mask,
-                              &problem.sink, &problem.key_steps.scale}) {
+                              &problem.sink, &problem.bias_by_distance, &problem.key_steps.scale}) {
     if (extra->defined()) return {};
   }
   if (problem.keep < 1 || !covers_queries(problem) || !covers_keys(problem)) return {};

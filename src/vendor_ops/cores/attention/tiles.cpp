@@ -78,6 +78,17 @@ Tensor mask_in(const Problem& problem, const Job& job, const Tile& tile) {
       .index_select(2, entries(tile.first_key, tile.keys, problem.mask_keys));
 }
 
+Tensor distance_bias_in(const Tensor& table, const Job& job, const Tile& tile) {
+  const auto places = [&](int64_t first, int64_t count) {
+    return at::arange(first, first + count, table.options().dtype(at::kLong));
+  };
+  const Tensor rows = places(tile.first_row + job.sequence.keys - job.sequence.queries, tile.rows);
+  const Tensor distances = (rows.unsqueeze(1) - places(tile.first_key, tile.keys)).clamp_min_(0);
+  return job.heads_in(table[table.size(0) == 1 ? 0 : job.sequence.index])
+      .index_select(1, distances.flatten())
+      .unflatten(1, distances.sizes());
+}
+
 }  // namespace
 
 Tensor scores_in(Tensor tensor, const Job& job, const Tile& tile) {
@@ -155,6 +166,10 @@ Tensor Scores::of(const Tile& tile, const Tensor& buffer) const {
   Tensor scores = product(tile, query, key, buffer);
   if (problem.bias.defined()) {
     scores.add_(scores_in(problem.bias, job, tile), problem.bias_scale * std::numbers::log2e);
+  }
+  if (problem.bias_by_distance.defined()) {
+    scores.add_(distance_bias_in(problem.bias_by_distance, job, tile),
+                problem.bias_scale * std::numbers::log2e);
   }
   if (problem.mask.defined()) scores.masked_fill_(mask_in(problem, job, tile).to(at::kBool), -INFINITY);
   // A band cuts a triangle from each end of the tile.

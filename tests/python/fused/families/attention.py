@@ -1,5 +1,6 @@
 import torch
 
+import torch_npu
 from fused.calls import (
     bf16,
     f16,
@@ -75,7 +76,10 @@ def written_by_hand():
         "npu_prompt_flash_attention",
         {name: x.clone() for name, x in heads.items()} | options | {"atten_mask": causal["atten_mask"]},
     )
-    yield "npu_incre_flash_attention", halves(query=(2, 1, 4, 8), key=(2, 6, 2, 8), value=(2, 6, 2, 8)) | options
+    yield (
+        "npu_incre_flash_attention",
+        halves(query=(2, 1, 4, 8), key=(2, 6, 2, 8), value=(2, 6, 2, 8)) | options,
+    )
     yield from training_calls()
     yield from whole_score_calls()
     yield from cache_calls()
@@ -100,6 +104,7 @@ def training_calls():
     options = {"head_num": 2, "input_layout": "TND"}
     options |= {name: torch.tensor([4, 6]) for name in ("actual_seq_qlen", "actual_seq_kvlen")}
     yield "npu_fusion_attention_v3", packed() | options
+    options = options | {"keep_prob": 0.75, "seed": torch.tensor([1]), "offset": torch.tensor([0])}
     yield "npu_fusion_attention_grad_v3", packed("dy", "attention_in") | statistics() | options
 
     options = {"block_sparse_mask": torch.tensor([[[[1], [0]]] * 2] * 2).char(), "block_shape": [2, 128]}
@@ -110,13 +115,30 @@ def training_calls():
     yield "npu_block_sparse_attention_backward", given | options
 
     options = {"topk_indices": torch.randint(2, (6, 1, 1)).int(), "scale_value": 0.5, "head_num": 2}
-    options |= {"select_block_size": 3, "select_block_count": 1, "actual_seq_qlen": [6], "actual_seq_kvlen": [6]}
+    options |= {
+        "select_block_size": 3,
+        "select_block_count": 1,
+        "actual_seq_qlen": [6],
+        "actual_seq_kvlen": [6],
+    }
     yield "npu_nsa_select_attention", packed() | options
     yield "npu_nsa_select_attention_grad", packed("grad", "attention_out") | statistics() | options
 
-    given = {name: torch.randn(2, 2, 4, 8).to(torch.float8_e4m3fn) for name in ("query", "key", "value")}
+    given = {name: torch.randint(8, 16, (2, 2, 4, 8)).byte() for name in ("query", "key", "value")}
     given |= {f"d_scale_{letter}": torch.rand(2, 2, 1, 1) for letter in "qkv"}
-    yield "npu_quant_fusion_attention", given | {"head_num": 2, "input_layout": "BNSD"}
+    given |= {
+        "head_num": 2,
+        "input_layout": "BNSD",
+        "query_dtype": torch_npu.hifloat8,
+        "p_scale": torch.ones(1),
+    }
+    yield "npu_quant_fusion_attention", given
+    more = {name: torch.rand(2, 2, 4, 1) + 9 for name in ("softmax_max", "softmax_sum")}
+    more |= {"dy": given["key"].flip(3), "d_scale_dy": torch.rand(2, 2, 1, 1), "ds_scale": torch.ones(1)}
+    yield (
+        "npu_quant_fusion_attention_backward",
+        given | more | {"attention_in": torch.randn(2, 2, 4, 8).bfloat16()},
+    )
 
 
 def whole_score_calls():
@@ -171,7 +193,12 @@ def boosted_calls():
         )
 
     yield "atb::_npu_paged_attention", paged()
-    given = paged() | {"k_descale": torch.rand(4), "v_descale": torch.rand(4), "quant_type": 3, "outdata_type": 1}
+    given = paged() | {
+        "k_descale": torch.rand(4),
+        "v_descale": torch.rand(4),
+        "quant_type": 3,
+        "outdata_type": 1,
+    }
     given |= {name: (given[name] * 3).char() for name in ("query", "key_cache", "value_cache")}
     yield "atb::_npu_paged_attention_quant", given
     yield "atb::_npu_paged_attention_v2.out", listed(paged())

@@ -17,7 +17,11 @@ def prolog_arguments(make, hidden=16, rank=8, width=8, latent=16, rope=8):
 
 
 def index_arguments(make, heads=8, width=128):
-    return {"query_index": make(1, 2, heads, width), "key_index": make(1, 3, 1, width), "weights": make(1, 2, heads)}
+    return {
+        "query_index": make(1, 2, heads, width),
+        "key_index": make(1, 3, 1, width),
+        "weights": make(1, 2, heads),
+    }
 
 
 def loss_arguments(make, sparse, heads=2, width=8, picked=2):
@@ -28,7 +32,11 @@ def loss_arguments(make, sparse, heads=2, width=8, picked=2):
         given["sparse_indices"] = make(1, 2, 1, picked).sign().int().clamp(min=0)
     else:
         shapes |= dict.fromkeys(["softmax_max_index", "softmax_sum_index"], (1, 1, 2))
-    return given | {name: make(*shape).float().abs() + 30 for name, shape in shapes.items()} | {"scale_value": 0.5}
+    return (
+        given
+        | {name: make(*shape).float().abs() + 30 for name, shape in shapes.items()}
+        | {"scale_value": 0.5}
+    )
 
 
 def written_by_hand():
@@ -117,10 +125,16 @@ CASES = {
         lambda heads: ops.npu_dense_lightning_indexer_softmax_lse(**index_arguments(ones, heads)), 4, 8
     ),
     "npu_dense_lightning_indexer_grad_kl_loss heads": with_value(
-        lambda heads: ops.npu_dense_lightning_indexer_grad_kl_loss(**loss_arguments(ones, False, heads, 128)), 16, 32
+        lambda heads: ops.npu_dense_lightning_indexer_grad_kl_loss(**loss_arguments(ones, False, heads, 128)),
+        16,
+        32,
     ),
     "npu_sparse_lightning_indexer_grad_kl_loss heads": with_value(
-        lambda picked: ops.npu_sparse_lightning_indexer_grad_kl_loss(**loss_arguments(ones, True, 32, 512, picked)), 512, 1024
+        lambda picked: ops.npu_sparse_lightning_indexer_grad_kl_loss(
+            **loss_arguments(ones, True, 32, 512, picked)
+        ),
+        512,
+        1024,
     ),
     "npu_kv_rmsnorm_rope_cache widths": vary(cache, "width", 256, 512),
     "npu_mla_prolog_v2 sizes": vary(prolog, "rank", 64, 1536),

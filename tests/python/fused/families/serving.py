@@ -12,7 +12,10 @@ def written_by_hand():
     for name in ("scatter_update", "scatter_update_"):
         spans = {"indices": torch.tensor([2, 0]), "updates": torch.randn(2, 2, 3), "axis": 1}
         yield name, {"input": torch.randn(2, 4, 3)} | spans
-    state = {name: torch.tensor([5, 2, 7]) for name in ("input_tokens", "input_positions", "seq_lens", "slot_mapping")}
+    state = {
+        name: torch.tensor([5, 2, 7])
+        for name in ("input_tokens", "input_positions", "seq_lens", "slot_mapping")
+    }
     state |= {"sampled_token_ids": torch.tensor([[11], [12]]), "block_tables": torch.arange(12).view(3, 4)}
     yield "npu_advance_step_flashattn", state | {"num_seqs": 3, "num_queries": 2, "block_size": 4}
 

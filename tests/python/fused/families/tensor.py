@@ -30,7 +30,10 @@ def written_by_hand():
     yield "npu_confusion_transpose", x() | {"perm": [1, 0, 2], "shape": [2, 3, 4], "transpose_first": False}
     yield "npu_pad", x() | {"paddings": [1, 0, 2]}
     yield "npu_gather_sparse_index", x() | {"index": torch.tensor([[3, 0], [1, 3]])}
-    yield "npu_gather_sparse_index_backward", {"grad": torch.randn(3, 6), "self_sizes": [4, 6], "index": torch.tensor([3, 0, 3])}
+    yield (
+        "npu_gather_sparse_index_backward",
+        {"grad": torch.randn(3, 6), "self_sizes": [4, 6], "index": torch.tensor([3, 0, 3])},
+    )
     yield "npu_max.dim", x()
     yield "npu_min.dim", x()
     yield "copy_memory_", x() | {"src": torch.randn(24), "non_blocking": True}
