@@ -7,6 +7,7 @@
 #include "npu/handles.h"
 #include "npu/kernels/executor.h"
 #include "npu/launch/observer.h"
+#include "npu/profiler/event_timing.h"
 #include "runtime/streams/timeline.h"
 #include "torch_compat/kineto.h"
 
@@ -123,6 +124,7 @@ bool can_profile() { return ANYPU_HAS_KINETO_PLUGINS != 0; }
 
 void register_profiler() {
   timing_observer.add();
+  register_event_timing();
 #if ANYPU_HAS_KINETO_PLUGINS
   torch::profiler::impl::RegisterPrivateUse1Profiler<ActivityProfiler>();
 #endif

@@ -2,6 +2,7 @@
 
 import io
 import os
+import time
 
 import pytest
 import torch
@@ -25,6 +26,16 @@ def counter():
     yield counter
     counter.stop()
     assert counter.get_flops() == [0, 0]
+
+
+def test_the_older_profiler_times_operators_between_events():
+    x = torch.ones(200, 200, device="npu")
+    start = time.perf_counter()
+    with torch.autograd.profiler.profile(use_device="npu") as profile:
+        x @ x
+    microseconds = (time.perf_counter() - start) * 1e6
+    [product] = [event for event in profile.function_events if event.name == "aten::mm"]
+    assert 0 < product.cpu_time < microseconds and 0 < product.device_time < microseconds
 
 
 def test_products_and_convolutions_count_as_on_the_cpu(counter):
