@@ -126,6 +126,7 @@ constexpr auto kSteps = std::to_array<void (*)()>({
     [] { register_format_ops(bits_of_dtype); },
     register_copies,
     register_accelerator_ops,
+    register_scaled_products,
     register_rnn_cells,
     register_sync_batch_norm,
     register_autocast,

@@ -2,6 +2,7 @@
 
 #include "npu/rules/enforced_rules.h"
 
+#include <algorithm>
 #include <bitset>
 
 #include <ATen/ops/_to_copy_native.h>
@@ -52,6 +53,20 @@ struct KeepingPrivateFormat<Composite> {
   }
 };
 
+// Along the last dimension a card counts the padding of float4 in values, two to an element.
+at::Tensor pad_on_card(const at::Tensor& self, c10::IntArrayRef pad, const at::Scalar& value) {
+  if (std::string_view(c10::toString(self.scalar_type())) != "Float4_e2m1fn_x2" || pad.size() < 2 ||
+      std::ranges::max(pad) <= 0)
+    return at::native::constant_pad_nd(self, pad, value);
+  TORCH_CHECK(pad[0] % 2 == 0 && pad[1] % 2 == 0 && value.equal(0),
+              "float4 is padded only with zeros, and along its last dimension by even numbers of them",
+              ops_error(ErrorCode::kParam));
+  std::vector<int64_t> bytes = pad.vec();
+  bytes[0] /= 2;
+  bytes[1] /= 2;
+  return at::native::constant_pad_nd(self.view(at::kByte), bytes, 0).view(self.scalar_type());
+}
+
 using DtypeSet = std::bitset<static_cast<size_t>(at::ScalarType::Undefined)>;
 
 DtypeSet dtypes_that_the_chip_lacks() {
@@ -94,7 +109,7 @@ void register_enforced_rules() {
         .impl("clone", TORCH_FN(KeepingPrivateFormat<at::native::clone>::call))
         .impl("_to_copy", TORCH_FN(InheritingFormat<at::native::_to_copy>::call))
         .impl("empty_like", TORCH_FN(KeepingPrivateFormat<at::native::empty_like>::call))
-        .impl("constant_pad_nd", TORCH_FN(InheritingFormat<at::native::constant_pad_nd>::call));
+        .impl("constant_pad_nd", TORCH_FN(InheritingFormat<pad_on_card>::call));
   }
 }
 

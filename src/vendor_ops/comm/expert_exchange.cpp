@@ -12,16 +12,14 @@
 #include "npu/handles.h"
 #include "vendor_ops/comm/group_size.h"
 #include "vendor_ops/comm/schemas.h"
+#include "vendor_ops/comm/travelling_rows.h"
 #include "vendor_ops/cores/communication.h"
 #include "vendor_ops/cores/expectations.h"
-#include "vendor_ops/cores/quantization.h"
 #include "vendor_ops/cores/routing.h"
 #include "vendor_ops/cores/row_groups.h"
 
 namespace anypu::vendor_ops {
 namespace {
-
-enum DispatchMode : int64_t { kAsGiven = 0, kByTokens = 2, kMicroscaled = 4 };
 
 // What all these operators know of where the experts live.
 struct Exchange {
@@ -102,43 +100,15 @@ struct Dispatch {
   Dispatch(const Arguments& a, std::optional<int64_t> y_dtype, bool is_second)
       : exchange(a),
         x(a.x),
-        scales(a.scales),
-        mode(a.quant_mode),
+        scaling(a.quant_mode, y_dtype, a.scales),
         tensor_ranks(a.tp_world_size),
         lists_totals(a.expert_token_nums_type == 0),
         has_weights(a.expert_scales.defined()),
-        is_second(is_second) {
-    ANYPU_EXPECT_SUPPORTED(mode == kAsGiven || mode == kByTokens || (is_second && mode == kMicroscaled),
-                           "quant_mode ", mode,
-                           " is not supported: anypu has 0 and 2, and 4 in the second version");
-    if (mode == kByTokens) dtype = &codes::named("y_dtype", y_dtype, quantization::kByteDtypes);
-    if (mode == kMicroscaled)
-      dtype = &codes::named("y_dtype", y_dtype.value_or(1), quantization::kMicroscaledDtypes);
-  }
-
-  std::pair<Output, Output> rows_and_scales() const {
-    const c10::SymInt &rows = exchange.capacity, width = x.sym_size(1);
-    const bool is_half = x.element_size() == 2;
-    Output row_scales = Output::tensor({rows}, at::kFloat);
-    if (mode == kAsGiven) {
-      if (scales.defined()) {
-        ANYPU_EXPECT(!is_half && scales.dim() > 0 && scales.sym_size(0) == x.sym_size(0),
-                     "with quant_mode=0, scales are those of the rows of an x that is quantized already");
-        row_scales = Output::like(scales);
-        row_scales.shape[0] = rows;
-      }
-      return {Output::tensor({rows, width}, x.scalar_type()), row_scales};
-    }
-    ANYPU_EXPECT_OR(kType, is_half, "to be quantized, x must be float16 or bfloat16");
-    ANYPU_EXPECT(!scales.defined() || (mode == kByTokens && scales.scalar_type() == at::kFloat),
-                 "scales must be float32, and go with quant_mode=2");
-    expect_shape("scales", scales, {{exchange.shared_experts + exchange.all_experts, width}});
-    if (mode == kMicroscaled) row_scales = Output::tensor({rows, (width + 63) / 64 * 2}, at::kFloat8_e8m0fnu);
-    return {codes::output({rows, width}, *dtype), row_scales};
-  }
+        is_second(is_second) {}
 
   Outputs outputs() const {
-    const auto [rows, row_scales] = rows_and_scales();
+    const auto [rows, row_scales] =
+        scaling.outputs(x, exchange.capacity, exchange.shared_experts + exchange.all_experts);
     const c10::SymInt choices = exchange.experts.sym_numel();
     c10::SymInt counts = exchange.ranks * exchange.local_experts();
     // Room that a card uses between servers of 8 devices.
@@ -154,22 +124,11 @@ struct Dispatch {
   }
 
   quantization::Quantized rows_for(const Tensor& choices) const {
-    const auto of_tokens = [&](const Tensor& table) {
-      return routing::tokens_of(codes::as_plain(table), choices,
-                                exchange.shared_experts + exchange.experts.size(1));
-    };
-    if (mode == kAsGiven) return {of_tokens(x), scales.defined() ? of_tokens(scales) : Tensor()};
-    if (mode == kMicroscaled) {
-      const auto [values, exponents] = quantization::Microscaling(*dtype)(of_tokens(x));
-      return {values, exponents.flatten(1)};
-    }
-    const Tensor rows = as_float(of_tokens(x));
-    if (!scales.defined()) return quantization::by_rows(rows, *dtype);
     // The shared experts' scales come first.
     const Tensor shared =
         at::arange(exchange.shared_experts, exchange.experts.options()).expand({x.size(0), -1});
     const Tensor experts = at::cat({shared, exchange.experts + exchange.shared_experts}, 1);
-    return quantization::by_rows(rows * scales.index_select(0, experts.take(choices)), *dtype);
+    return scaling(x, choices.floor_divide(experts.size(1)), experts.take(choices));
   }
 
   void compute(Results out) const {
@@ -203,10 +162,10 @@ struct Dispatch {
   }
 
   Exchange exchange;
-  Tensor x, scales;
-  int64_t mode, tensor_ranks;
+  Tensor x;
+  DispatchScaling scaling;
+  int64_t tensor_ranks;
   bool lists_totals, has_weights, is_second;
-  const Dtype* dtype = nullptr;
 };
 
 template <typename Arguments>
@@ -262,7 +221,8 @@ Tensors combine_from_ranks(const Arguments& a, const Tensor& listed_places) {
       totals.diff(1, 0, totals.new_zeros({1})).view({exchange.local_experts(), exchange.ranks}).t();
   const Tensor sent = counts.sum(1), received = communication::exchange_rows(*exchange.group, sent);
   const Tensor rows = communication::exchange_rows(
-      *exchange.group, a.expand_x.index_select(0, routing::order_by_expert(counts).argsort()),
+      *exchange.group,
+      as_sent_back(a.expand_x.index_select(0, routing::order_by_expert(counts).argsort()), a.comm_quant_mode),
       integers_in(sent), integers_in(received));
   expect_within("the list of places", places, -1, rows.size(0));
   const Tensor total = routing::combine_present(rows, places, a.expert_scales.masked_fill(places < 0, 0));
@@ -287,18 +247,19 @@ Tensors combine_from_ranks(const Arguments& a, const Tensor& listed_places) {
   "const_expert_v: expand_x,"
 #define ANYPU_COMBINE_CONTRACT                                                                \
   "expand_x: float16|bfloat16[rows, width], ep_send_counts: int32[counts], shared_expert_x: " \
-  "expand_x[+shared, width],"                                                                 \
-  "unsupported('anypu does not quantize what the ranks send back': comm_quant_mode),"
+  "expand_x[+shared, width],"
 
 const Define<NpuMoeDistributeDispatch> kDispatch({
-    .contract = ANYPU_EXCHANGE_CONTRACT "x: float16|bfloat16[tokens, width], expert_token_nums_type = 1|0",
+    .contract = ANYPU_EXCHANGE_CONTRACT
+    "x: float16|bfloat16[tokens, width], expert_token_nums_type = 1|0, quant_mode = 0|2",
     .prepare = [](const auto& a) { return Dispatch(a, {}, false).outputs(); },
     .compute = [](const auto& a, Results out) { Dispatch(a, {}, false).compute(out); },
 });
 
 const Define<NpuMoeDistributeDispatchV2> kDispatchV2({
     .contract = ANYPU_EXCHANGE_CONTRACT ANYPU_SECOND_VERSION_CONTRACT
-    "x: float16|bfloat16|int32|uint8|float8_e4m3fn|float8_e5m2[tokens, width], expert_token_nums_type = 1|0",
+    "x: float16|bfloat16|int32|uint8|float8_e4m3fn|float8_e5m2[tokens, width], expert_token_nums_type = 1|0,"
+    "quant_mode = 0|1|2|3|4|5",
     .prepare = [](const auto& a) { return Dispatch(a, a.y_dtype, true).outputs(); },
     .compute = [](const auto& a, Results out) { Dispatch(a, a.y_dtype, true).compute(out); },
 });
@@ -306,7 +267,7 @@ const Define<NpuMoeDistributeDispatchV2> kDispatchV2({
 const Define<NpuMoeDistributeCombine> kCombine({
     .contract = ANYPU_EXCHANGE_CONTRACT ANYPU_COMBINE_CONTRACT
     "expand_idx: int32[places], unsupported('the manual rules it out': activation_scale, weight_scale, "
-    "group_list)"
+    "group_list), comm_quant_mode = 0|2"
     "-> expand_x[tokens, width]",
     .check = [](const auto& a, Sizes&) { check_combine(a, a.expand_idx); },
     .reference = [](const auto& a) { return combine_from_ranks(a, a.expand_idx); },
@@ -315,7 +276,7 @@ const Define<NpuMoeDistributeCombine> kCombine({
 const Define<NpuMoeDistributeCombineV2> kCombineV2({
     .contract = ANYPU_EXCHANGE_CONTRACT ANYPU_SECOND_VERSION_CONTRACT
         ANYPU_COMBINE_CONTRACT ANYPU_SPECIAL_EXPERTS_CONTRACT
-    "assist_info_for_combine: int32[places] -> expand_x[tokens, width]",
+    "assist_info_for_combine: int32[places], comm_quant_mode = 0|2|3|4 -> expand_x[tokens, width]",
     .check = [](const auto& a, Sizes&) { check_combine(a, a.assist_info_for_combine); },
     .reference = [](const auto& a) { return combine_from_ranks(a, a.assist_info_for_combine); },
 });
@@ -324,7 +285,7 @@ const Define<NpuMoeDistributeCombineAddRmsNorm> kCombineAddRmsNorm({
     .contract = ANYPU_EXCHANGE_CONTRACT ANYPU_FIXED_RANKS_CONTRACT
         ANYPU_COMBINE_CONTRACT ANYPU_SPECIAL_EXPERTS_CONTRACT
     "expand_idx: int32[places], residual_x: expand_x[tokens, 1, width], gamma: expand_x[width],"
-    "unsupported('the manual rules it out': activation_scale, weight_scale, group_list)"
+    "unsupported('the manual rules it out': activation_scale, weight_scale, group_list, comm_quant_mode)"
     "-> like(residual_x), float32[tokens, 1, 1], like(residual_x)",
     .check = [](const auto& a, Sizes&) { check_combine(a, a.expand_idx); },
     .reference = [](const auto& a) -> Tensors {

@@ -44,14 +44,16 @@ Outputs prepare_all_reduce(const NpuMmAllReduceBase& a) {
                                                    a.comm_quant_scale_1.scalar_type() == dtype),
                "comm_quant_scale_1 needs a quantized x1, comm_quant_scale_2 and the result's dtype");
   expect_shape("comm_quant_scale_1", a.comm_quant_scale_1, {{shape.back()}, {1, shape.back()}});
+  ANYPU_EXPECT(
+      a.comm_quant_mode == 0 || (x.dtype().name.starts_with("float8") && !a.comm_quant_scale_1.defined()),
+      "comm_quant_mode=1 is for x1 of float8, without comm_quant_scale_1");
   return {Output::tensor(shape, dtype)};
 }
 
 const Define<NpuMmAllReduceBase> kMatmulAllReduce({
     .contract = R"(
-        unsupported('no source says how it quantizes': comm_quant_mode),
         comm_quant_scale_1: float16|bfloat16[+scales], comm_quant_scale_2: like(comm_quant_scale_1),
-        x2: any[inner, columns], reduce_op = 'sum', comm_turn = 0)",
+        x2: any[inner, columns], reduce_op = 'sum', comm_turn = 0, comm_quant_mode = 0|1)",
     .prepare = prepare_all_reduce,
     .facts = [](const auto& a) -> Facts {
       return {{"ranks", fact(distributed::size_of_group(std::string(a.hcom)))}};
@@ -61,6 +63,11 @@ const Define<NpuMmAllReduceBase> kMatmulAllReduce({
       const auto [x, weight] = factors_of(a);
       const Tensor product = products::multiply(x, weight, a.bias);
       if (a.x3.defined()) product.add_(a.x3);
+      if (a.comm_quant_mode == 1) {
+        // The parts travel in the dtype of x1, with a scale for each 128 columns, and so does their sum.
+        const quantization::BlockScaling tiles{x.dtype()};
+        return {tiles.round_trip(communication::sum_over_ranks(*a.call.group, tiles.round_trip(product)))};
+      }
       if (!a.comm_quant_scale_1.defined()) return {communication::sum_over_ranks(*a.call.group, product)};
       // The parts travel as int8, and so does their sum.
       const Tensor first = as_float(a.comm_quant_scale_1), second = as_float(a.comm_quant_scale_2);

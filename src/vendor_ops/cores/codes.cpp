@@ -44,9 +44,12 @@ bool has_even_steps(const Dtype& dtype) { return dtype.name == "float4_e1m2fn_x2
 Tensor four_bit_codes(const Tensor& values, const Dtype& dtype, Rounding rounding) {
   const Tensor size = values.abs().nan_to_num(0), negative = values.signbit();
   const Tensor steps = has_even_steps(dtype) ? size * 4 : (size * 2).minimum(size + 2).minimum(size / 2 + 4);
-  const Tensor whole = rounding == Rounding::kTiesToEven ? steps.round()
-                       : rounding == Rounding::kTiesAway ? (steps + 0.5).floor()
-                                                         : steps.ceil().where(negative, steps.floor());
+  using enum Rounding;
+  const Tensor whole = rounding == kTiesAway     ? (steps + 0.5).floor()
+                       : rounding == kTowardZero ? steps.floor()
+                       : rounding == kDown       ? steps.ceil().where(negative, steps.floor())
+                       : rounding == kUp         ? steps.floor().where(negative, steps.ceil())
+                                                 : steps.round();
   return whole.to(at::kByte) + negative.to(at::kByte) * 8;
 }
 

@@ -29,7 +29,7 @@ at::Tensor unpack(const at::Tensor& bytes, int bits);
 // int4 in tensors of int8 or uint8, two to an element.
 const Dtype& int4_in(at::ScalarType byte);
 
-enum class Rounding { kTiesToEven, kTiesAway, kDown, kHybrid };
+enum class Rounding { kTiesToEven, kTiesAway, kDown, kUp, kTowardZero, kHybrid };
 
 // What a `round_mode` means. It throws for one that a card lacks for this dtype.
 Rounding rounding_of(std::string_view round_mode, const Dtype& dtype);

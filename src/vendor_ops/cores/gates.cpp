@@ -74,13 +74,14 @@ Outputs Requantization::outputs() const {
   expect_for_groups("bias", bias, width, false);
   expect_for_groups("quant_scale", quant_scale, shape.back(), true);
   expect_for_groups("quant_offset", quant_offset, shape.back(), true);
-  return {codes::output(shape, dtype), Output::tensor(rows, at::kFloat)};
+  return {codes::output(shape, dtype),
+          Output::tensor(c10::SymIntArrayRef(shape).slice(0, rows.size()), at::kFloat)};
 }
 
 std::vector<at::Tensor> Requantization::results() const {
   at::Tensor values = x.flatten(0, -2);
-  const int64_t count = values.size(0);
-  const RowGroups groups = read_groups("group_index", group_index, kSizes, count);
+  int64_t count = values.size(0);
+  RowGroups groups = read_groups("group_index", group_index, kSizes, count);
   const auto by_row = [&](const at::Tensor& table, double otherwise) {
     return table.defined() ? for_each_row(table, groups, count) : x.new_full({1}, otherwise, at::kFloat);
   };
@@ -90,7 +91,10 @@ std::vector<at::Tensor> Requantization::results() const {
     if (activation_scale.defined()) values.mul_(activation_scale.reshape({count, 1}));
     if (!adds_first) values.add_(by_row(bias, 0));
   }
-  const at::Tensor gated = gate(values);
+  const at::Tensor whole = gate(values.reshape(x.sizes())), gated = whole.flatten(0, -2);
+  // A gate along another dimension than the last halves the rows.
+  count = gated.size(0);
+  if (!group_index.defined()) groups[0].size = count;
   gated.slice(0, rows_in(groups)).zero_();
   const auto [quantized, scales] =
       is_dynamic
@@ -98,7 +102,7 @@ std::vector<at::Tensor> Requantization::results() const {
           : quantization::Quantized{quantization::by_scale(gated, by_row(quant_scale, 1),
                                                            by_row(quant_offset, 0), true, dtype, rounding),
                                     gated.new_zeros({count})};
-  const c10::IntArrayRef rows = x.sizes().slice(0, x.dim() - 1);
+  const c10::IntArrayRef rows = whole.sizes().slice(0, x.dim() - 1);
   return {quantized.unflatten(0, rows), scales.reshape(rows)};
 }
 

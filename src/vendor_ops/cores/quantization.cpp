@@ -78,6 +78,11 @@ Quantized BlockScaling::operator()(const Tensor& values) const {
   return {by_own_scales(as_float(values), spread(scales, values), dtype, rounding), scales};
 }
 
+Tensor BlockScaling::round_trip(const Tensor& values, at::ScalarType of_scales) const {
+  const auto [stored, scales] = (*this)(values);
+  return codes::decode(stored, dtype) * spread(scales.to(of_scales), values);
+}
+
 Microscaling::Microscaling(const Dtype& dtype, std::string_view round_mode, int64_t scale_alg,
                            double dst_type_max)
     : dtype(dtype),
@@ -117,7 +122,8 @@ Quantized Microscaling::operator()(const Tensor& values) const {
 
   const Tensor peak = blocks.abs().amax(-1), broken = peak.isfinite().logical_not();
   // A block that only fills the last pair keeps its exponent of 0.
-  peak.flatten(-2).narrow(-1, 0, (x.size(-1) + block - 1) / block).clamp_min_(least_peak);
+  const Tensor used = peak.flatten(-2).narrow(-1, 0, (x.size(-1) + block - 1) / block);
+  if (least_peak > 0) used.masked_fill_((used < least_peak) & (used > (spares_zeros ? 0 : -1)), least_peak);
   int top_exponent = 0;
   const double top_fraction = std::frexp(top, &top_exponent);
   const auto [fraction, peak_exponent] = peak.frexp();

@@ -39,6 +39,8 @@ struct BlockScaling {
   // From an entry for each block to one for each of the values.
   at::Tensor spread(const at::Tensor& entries, const at::Tensor& values) const;
   Quantized operator()(const at::Tensor& values) const;
+  // What the values mean once they are quantized, if their scales are kept in that dtype. In float32.
+  at::Tensor round_trip(const at::Tensor& values, at::ScalarType of_scales = at::kFloat) const;
 
   const Dtype& dtype;
   int64_t rows = 1, columns = 128;
@@ -68,6 +70,8 @@ struct Microscaling {
   bool rounds_scale_up;
   double top;
   double least_peak = 0;
+  // Whether a block of zeros keeps the least exponent, in spite of least_peak.
+  bool spares_zeros = false;
   // Whether a peak first loses the bits that a bfloat16 lacks.
   bool truncates_peak = false;
   int64_t axis = -1;

@@ -8,6 +8,7 @@
 #include "vendor_ops/cores/attention/attention.h"
 #include "vendor_ops/cores/attention/cache.h"
 #include "vendor_ops/cores/attention/layouts.h"
+#include "vendor_ops/cores/codes.h"
 #include "vendor_ops/latent/schemas.h"
 
 namespace anypu::vendor_ops::attention {
@@ -268,7 +269,10 @@ std::pair<Tensor, Tensor> unpacked_tokens(const NpuKvQuantSparseFlashAttention& 
     return as_float(key.slice(1, begin, end).clone(at::MemoryFormat::Contiguous).view(dtype));
   };
   const Tensor scales = bytes_as(end_of_rope, key.size(1), at::kFloat).repeat_interleave(a.tile_size, 1);
-  const auto latent = [&](const Tensor& tokens) { return as_float(tokens.narrow(1, 0, width)) * scales; };
+  const Dtype& dtype = codes::held_by("key", key, a.key_dtype);
+  const auto latent = [&](const Tensor& tokens) {
+    return codes::decode(tokens.narrow(1, 0, width), dtype) * scales;
+  };
   return {at::cat({latent(key), bytes_as(width, end_of_rope, a.query.scalar_type())}, 1),
           latent(keys_of(batch, a.value, sequence))};
 }
@@ -278,13 +282,17 @@ const Define<NpuKvQuantSparseFlashAttention> kQuantizedSparseAttention({
     R"(actual_seq_lengths_kv: int32[key_lengths], attention_mode = 2, key_quant_mode = 2,
                 value_quant_mode = 2, quant_scale_repo_mode = 1, tile_size = 128, rope_head_dim = 64,
                 unsupported('the scales lie in the key': key_dequant_scale, value_dequant_scale),
-                unsupported('anypu lacks HiFloat8 here': key_dtype, value_dtype),
-                query: float16|bfloat16[*queries, heads, width], key: int8|float8_e4m3fn[*keys, 1, bytes],
+                key_dtype: hifloat8, value_dtype: hifloat8,
+                query: float16|bfloat16[*queries, heads, width], key: int8|uint8|float8_e4m3fn[*keys, 1, bytes],
                 value: key[*keys, 1, value_bytes], sparse_indices: int32[*queries, 1, picked], sinks: float32[heads]
                 -> query[*queries, heads, latent])",
     .check =
         [](const auto& a, Sizes& sizes) {
           check_picked(attended_batch(a), a.sparse_indices, a.sparse_block_size);
+          ANYPU_EXPECT_OR(
+              kType,
+              a.key_dtype == a.value_dtype && a.key_dtype.has_value() == (a.key.scalar_type() == at::kByte),
+              "key and value of uint8, and no others, must both be named as torch_npu.hifloat8");
           const c10::SymInt latent = sizes["width"] - a.rope_head_dim;
           ANYPU_EXPECT(latent > 0 && latent % a.tile_size == 0 && sizes["value_bytes"] >= latent &&
                            sizes["bytes"] == latent + 2 * a.rope_head_dim + latent / a.tile_size * 4,

@@ -35,11 +35,21 @@ Outputs prepare_mixing(const NpuMhcPre& a) {
   return outputs;
 }
 
+// HF32 keeps 10 bits of the fraction, and rounds ties away from zero.
+Tensor rounded_to_hf32(const Tensor& values) {
+  constexpr int kLastPlace = 1 << 13;
+  const Tensor rounded = (values.view(at::kInt) + kLastPlace / 2).bitwise_and_(-kLastPlace).view(at::kFloat);
+  return rounded.where(values.isfinite(), values);
+}
+
 Tensors mix_streams(const NpuMhcPre& a) {
   const Tensor x = as_float(a.x);
   const int64_t streams = x.size(-2);
   const Tensor rstd = (x.square().mean({-2, -1}) + a.norm_eps).rsqrt();
-  const Tensor mixes = (a.gamma.defined() ? x * a.gamma : x).flatten(-2).matmul(a.phi.t());
+  const auto factor = [&](const Tensor& values) {
+    return a.inner_precise == 1 ? rounded_to_hf32(values) : values;
+  };
+  const Tensor mixes = factor(a.gamma.defined() ? x * a.gamma : x).flatten(-2).matmul(factor(a.phi).t());
   const auto part = [&](int64_t index, int64_t count) {
     return mixes.narrow(-1, index * streams, count) * rstd.unsqueeze(-1) * a.alpha[index] +
            a.bias.narrow(0, index * streams, count);

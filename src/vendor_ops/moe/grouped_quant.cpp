@@ -121,7 +121,12 @@ const Define<NpuGroupedMatmulSwigluQuantV2> kGroupedMatmulSwigluQuant({
         quant_mode = 0|2|None, group_list_type = 0|1|None, unsupported('the manual rules it out': bias))",
     .prepare = prepare_gated_product,
     .facts = [](const auto& a) -> Facts {
-      return {{"is_integer", fact(GatedProduct(a).x.is_integer())}, layout_of_weight(a.weight[0])[0]};
+      const Dtype* dequantized = find_dtype(a.dequant_dtype.value_or(0));
+      return {{"is_integer", fact(GatedProduct(a).x.is_integer())},
+              {"dequantized_dtype", std::string(a.dequant_dtype.value_or(0) == 0 ? "float32"
+                                                : dequantized                    ? dequantized->name
+                                                                                 : "")},
+              layout_of_weight(a.weight[0])[0]};
     },
     .workspace = mark_view_of_matrices<NpuGroupedMatmulSwigluQuantV2>,
     .compute =

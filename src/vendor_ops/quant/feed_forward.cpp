@@ -91,6 +91,22 @@ Tensor hidden_values(const Tensor& x, std::string_view name) {
   return halves[0] * activated(halves[1], activation);
 }
 
+// A card multiplies in half precision, so it rounds each step that restores a quantized weight.
+Factor restored_weight(const Factor& weight, at::ScalarType dtype) {
+  const Tensor values = weight.panel(0, weight.inner().expect_int()).to(dtype),
+               scales = weight.outer_scales();
+  return {Factor::kRight, weight.name(), (scales.defined() ? values * scales.to(dtype) : values).t()};
+}
+
+// The kernel for int8 quantizes in float16. Unless its result is bfloat16, it also activates in that.
+Tensor quantized_hidden_values(const Tensor& sums, const NpuFfn& a, const Tensor& scale,
+                               const Tensor& offset) {
+  const Tensor given =
+      a.output_dtype == static_cast<int64_t>(at::kBFloat16) ? sums : as_float(sums.to(at::kHalf));
+  const Tensor scaled = hidden_values(given, a.activation).to(at::kHalf) * scale.to(at::kHalf);
+  return codes::encode(as_float(scaled + offset.to(at::kHalf)), *find_dtype("int8"));
+}
+
 void feed_forward(const NpuFfn& a, Results out) {
   const FeedForward layer(a);
   const Tensor x = a.x.flatten(0, -2);
@@ -102,17 +118,14 @@ void feed_forward(const NpuFfn& a, Results out) {
     const auto own = [&](const Tensor& table) {
       return table.defined() && layer.has_experts ? table[group.index] : table;
     };
-    const auto times = [&](const Tensor& rows, const Factor& weight, const Tensor& bias) {
-      return as_float(products::multiply(Factor(Factor::kLeft, "x", rows),
-                                         layer.has_experts ? weight.matrix_of(group.index) : weight,
-                                         own(bias)));
+    const auto times = [&](const Tensor& rows, const Factor& weights, const Tensor& bias) {
+      Factor weight = layer.has_experts ? weights.matrix_of(group.index) : weights;
+      if (weight.is_quantized() && !layer.is_quantized) weight = restored_weight(weight, x.scalar_type());
+      return as_float(products::multiply(Factor(Factor::kLeft, "x", rows), weight, own(bias)));
     };
-    const Tensor hidden =
-        hidden_values(times(x.narrow(0, group.begin, group.size), layer.first, a.bias1), a.activation);
-    const Tensor narrowed = layer.is_quantized
-                                ? quantization::by_scale(hidden, own(a.scale), own(a.offset),
-                                                         /*divides=*/false, *find_dtype("int8"))
-                                : hidden.to(x.scalar_type());
+    const Tensor sums = times(x.narrow(0, group.begin, group.size), layer.first, a.bias1);
+    const Tensor narrowed = layer.is_quantized ? quantized_hidden_values(sums, a, own(a.scale), own(a.offset))
+                                               : hidden_values(sums, a.activation).to(x.scalar_type());
     out[0].flatten(0, -2).narrow(0, group.begin, group.size).copy_(times(narrowed, layer.second, a.bias2));
   }
 }

@@ -71,11 +71,33 @@ void check_quant_matmul_dtypes(const NpuQuantMatmul& a, const QuantMatmul& matmu
                   "bias must be int32, float32 or of the result's dtype");
 }
 
+void check_result_scales(const NpuQuantMatmul& a, const QuantMatmul& matmul) {
+  ANYPU_EXPECT_OR(
+      kType,
+      matmul.x.dtype().name == "float8_e4m3fn" && matmul.weight.dtype().name == "float4_e2m1fn_x2" &&
+          a.scale.element_size() == 2 && a.scale.scalar_type() == matmul.result.torch,
+      "y_scale is for float8_e4m3fn by float4_e2m1fn_x2, with a scale and a result of one half precision");
+  ANYPU_EXPECT(!matmul.x.has_scale() && !a.bias.defined() && a.x1.dim() == 2 && a.x2.dim() == 2,
+               "y_scale is for two matrices, without pertoken_scale and bias");
+  expect_shape("scale", a.scale, {{(matmul.weight.inner() + 31) / 32, matmul.weight.outer()}});
+  expect_shape("y_scale", a.y_scale, {{1, matmul.weight.outer()}});
+}
+
+// The kernel multiplies in float8, so it rounds the scaled weight to that.
+Tensor product_with_result_scales(const NpuQuantMatmul& a, const QuantMatmul& matmul) {
+  Tensor weight = matmul.weight.panel(0, matmul.weight.inner().expect_int());
+  if (const Tensor scales = matmul.weight.outer_scales(); scales.defined()) weight = weight * scales;
+  const Tensor rounded = codes::encode(weight.to(a.scale.scalar_type()), matmul.x.dtype());
+  return products::multiply(matmul.x,
+                            Factor(Factor::kRight, "x2", rounded.t()).scale_by("y_scale", a.y_scale), {});
+}
+
 Outputs prepare_quant_matmul(const NpuQuantMatmul& a) {
   const QuantMatmul matmul(a);
   const c10::SymDimVector shape = products::shape_of(matmul.x, matmul.weight), row{shape.back()};
   ANYPU_EXPECT(shape.size() <= 6, "the factors can have at most 6 dimensions, but have ", shape.size());
   check_quant_matmul_dtypes(a, matmul);
+  if (a.y_scale.defined()) check_result_scales(a, matmul);
   expect_shape("bias", a.bias,
                {row, {1, row[0]}, shape.size() == 3 ? c10::SymDimVector{shape[0], 1, row[0]} : row});
   if (matmul.is_split) {
@@ -99,6 +121,7 @@ Outputs prepare_quant_matmul(const NpuQuantMatmul& a) {
 
 Tensors quant_matmul(const NpuQuantMatmul& a) {
   QuantMatmul matmul(a);
+  if (a.y_scale.defined()) return {product_with_result_scales(a, matmul)};
   const at::ScalarType result = matmul.result.torch;
   // The vendor's wrapper packs such a scale, which drops its last 13 bits.
   const bool is_packed = a.scale.scalar_type() == at::kFloat && !matmul.x.has_scale() && result != at::kInt &&
@@ -113,8 +136,7 @@ Tensors quant_matmul(const NpuQuantMatmul& a) {
 }
 
 const Define<NpuQuantMatmul> kQuantMatmul({
-    .contract = R"(offset: float32|float16, bias: int32|float,
-                   unsupported('anypu lacks float8 by float4 without microscaling': y_scale))",
+    .contract = "offset: float32|float16, bias: int32|float, y_scale: int64|uint64",
     .prepare = prepare_quant_matmul,
     .facts = [](const auto& a) -> Facts { return {{"is_integer", fact(QuantMatmul(a).x.is_integer())}}; },
     .reference = quant_matmul,

@@ -17,25 +17,35 @@ Gate gate_of(const Arguments& a) {
   return Gate::of_mode(a.swiglu_mode, a.activate_left, a.clamp_limit, a.glu_alpha, a.glu_bias);
 }
 
-// The rows are the dimensions before the gate's. Those past the groups become zeros.
-Tensor gated_in_groups(const Gate& gate, const Tensor& x, const Tensor& group_index) {
+// The rows are all dimensions but the last. Those past the groups become zeros.
+Tensor gated_in_groups(const Gate& gate, const Tensor& x, const Tensor& group_index, int64_t type = kSizes) {
   const Tensor gated = gate(x).contiguous();
   if (!group_index.defined()) return gated;
-  const Tensor rows = gated.unsqueeze(0).flatten(0, c10::maybe_wrap_dim(gate.dim, x.dim()));
-  rows.slice(0, rows_in(read_groups("group_index", group_index, kSizes, rows.size(0)))).zero_();
+  const Tensor rows = gated.unsqueeze(0).flatten(0, -2);
+  rows.slice(0, rows_in(read_groups("group_index", group_index, type, rows.size(0)))).zero_();
   return gated;
 }
 
+codes::Rounding rounding_by_number(int64_t mode, const Dtype& dtype) {
+  constexpr std::array kNames{"rint", "round", "floor", "ceil", "trunc"};
+  ANYPU_EXPECT(mode >= 0 && mode < std::ssize(kNames), "round_mode must be from 0 to 4, but is ", mode);
+  if (dtype.bits == 4 && mode >= 3) return mode == 3 ? codes::Rounding::kUp : codes::Rounding::kTowardZero;
+  return codes::rounding_of(kNames[mode], dtype);
+}
+
 Requantization requantization_of(const NpuDequantSwigluQuant& a) {
-  const int64_t dim = a.activate_dim.value_or(-1);
-  const int64_t mode = a.round_mode.value_or(0);
-  ANYPU_EXPECT_SUPPORTED(dim == -1 || dim == a.x.dim() - 1,
-                         "activate_dim is not supported but for its default");
-  ANYPU_EXPECT_SUPPORTED(mode >= 0 && mode <= 2, "round_mode is not supported but for 0, 1 and 2");
-  Requantization steps(a, gate_of(a),
-                       codes::named("dst_type", a.dst_type,
-                                    "int8|float8_e4m3fn|float8_e5m2|float4_e2m1fn_x2|float4_e1m2fn_x2"));
-  steps.rounding = codes::rounding_of(std::array{"rint", "round", "floor"}[mode], steps.dtype);
+  Requantization steps(
+      a, gate_of(a),
+      codes::named("dst_type", a.dst_type,
+                   "int8|float8_e4m3fn|float8_e5m2|hifloat8|float4_e2m1fn_x2|float4_e1m2fn_x2"));
+  steps.rounding = rounding_by_number(a.round_mode.value_or(0), steps.dtype);
+  steps.gate.dim = c10::maybe_wrap_dim(a.activate_dim.value_or(-1), a.x.dim());
+  if (steps.gate.dim == a.x.dim() - 1) return steps;
+  ANYPU_EXPECT(!a.group_index.defined(), "unless activate_dim is the last, it takes no group_index");
+  ANYPU_EXPECT_SUPPORTED(
+      a.quant_mode == 1 && a.swiglu_mode == 0,
+      "unless activate_dim is the last, only quant_mode=1 and swiglu_mode=0 are supported: the "
+      "kernel reads neither");
   return steps;
 }
 
@@ -48,47 +58,72 @@ const Define<NpuDequantSwigluQuant> kDequantSwigluQuant({
     .reference = [](const auto& a) { return requantization_of(a).results(); },
 });
 
-Gate gate_of(const NpuClippedSwiglu& a) {
-  ANYPU_EXPECT(a.limit > 0, "limit must be positive, but is ", a.limit);
-  ANYPU_EXPECT_SUPPORTED(!a.interleaved || c10::maybe_wrap_dim(a.dim, a.x.dim()) == a.x.dim() - 1,
-                         "interleaved is supported only for the last dimension");
-  return {a.interleaved, true, a.limit, a.alpha, a.bias, a.dim};
-}
-
+// The kernel joins the dimensions from `dim` on, so its even and odd places are those of them all.
 const Define<NpuClippedSwiglu> kClippedSwiglu({
     .contract =
         "x: float[*before, 2*half@dim, *after], group_index: int64[groups] -> x[*before, half, *after]",
-    .check = [](const auto& a, Sizes&) { gate_of(a); },
-    .reference = [](const auto& a) -> Tensors { return {gated_in_groups(gate_of(a), a.x, a.group_index)}; },
+    .check = [](const auto& a,
+                Sizes&) { ANYPU_EXPECT(a.limit > 0, "limit must be positive, but is ", a.limit); },
+    .compute =
+        [](const auto& a, Results out) {
+          const Gate gate{a.interleaved, true, a.limit, a.alpha, a.bias};
+          out[0].flatten(a.dim).copy_(gated_in_groups(gate, a.x.flatten(a.dim), a.group_index));
+        },
 });
 
-std::pair<Gate, quantization::Microscaling> steps_of(const NpuSwigluMxQuant& a) {
-  Gate gate = gate_of(a);
-  quantization::Microscaling scaling(codes::named("dst_type", a.dst_type, quantization::kMicroscaledDtypes),
-                                     a.round_mode, a.scale_alg);
-  const int64_t last = a.x.dim() - 1;
-  gate.dim = c10::maybe_wrap_dim(a.activate_dim, a.x.dim());
-  scaling.axis = c10::maybe_wrap_dim(a.axis, a.x.dim());
-  ANYPU_EXPECT(a.swiglu_mode == 0 || gate.dim == last,
-               "unless activate_dim is the last, swiglu_mode must be 0");
-  ANYPU_EXPECT_SUPPORTED(!a.group_index.defined() || (gate.dim == last && scaling.axis == last),
-                         "group_index is supported only where activate_dim and axis are the last");
-  return {gate, scaling};
+struct MicroscaledGate {
+  explicit MicroscaledGate(const NpuSwigluMxQuant& a)
+      : gate(gate_of(a)),
+        scaling(codes::named("dst_type", a.dst_type, quantization::kMicroscaledDtypes), a.round_mode,
+                a.scale_alg),
+        list_type(a.group_mode == 0 ? kSizes : kTotals) {
+    const int64_t last = a.x.dim() - 1;
+    gate.dim = c10::maybe_wrap_dim(a.activate_dim, a.x.dim());
+    scaling.axis = c10::maybe_wrap_dim(a.axis, a.x.dim());
+    scales_groups_apart = a.group_index.defined() && scaling.axis != last;
+    ANYPU_EXPECT(a.swiglu_mode == 0 || gate.dim == last,
+                 "unless activate_dim is the last, swiglu_mode must be 0");
+    ANYPU_EXPECT(!a.group_index.defined() || last == 1 || (gate.dim == last && scaling.axis == last),
+                 "with group_index, x must be a matrix unless activate_dim and axis are the last");
+    // It only matters for a scale_alg that the kernel lacks.
+    ANYPU_EXPECT(a.max_dtype_value >= 0, "max_dtype_value cannot be negative");
+  }
+
+  Gate gate;
+  quantization::Microscaling scaling;
+  GroupListType list_type;
+  // Blocks down the columns start anew in each group. Each group's scales follow those of the one before.
+  bool scales_groups_apart = false;
+};
+
+void microscale_gate(const NpuSwigluMxQuant& a, Results out) {
+  const auto [gate, scaling, list_type, scales_groups_apart] = MicroscaledGate(a);
+  const Tensor gated = gated_in_groups(gate, a.x, a.group_index, list_type);
+  for (const Tensor& result : out) codes::as_plain(result).zero_();
+  const int64_t rows = gated.size(0);
+  int64_t pairs = 0;
+  for (const RowGroup& group :
+       read_groups("group_index", scales_groups_apart ? a.group_index : Tensor(), list_type, rows)) {
+    if (group.size == 0) continue;
+    const auto [values, scales] = scaling(gated.narrow(0, group.begin, group.size));
+    out[0].narrow(0, group.begin, group.size).copy_(values);
+    out[1].narrow(0, pairs, scales.size(0)).copy_(scales);
+    pairs += scales.size(0);
+  }
 }
 
 const Define<NpuSwigluMxQuant> kSwigluMxQuant({
     .contract = R"(x: float16|bfloat16[+rows, width], group_index: index[groups], swiglu_mode = 0|1|2,
-                   scale_alg = 0|1, unsupported('no source says what it does': group_mode, max_dtype_value))",
+                   scale_alg = 0|1, group_mode = 0|1)",
     .prepare = [](const auto& a) -> Outputs {
-      const auto [gate, scaling] = steps_of(a);
-      const c10::SymDimVector shape = gate.shape_for(a.x.sym_sizes());
-      return {codes::output(shape, scaling.dtype), scaling.scales_of(shape)};
+      const MicroscaledGate steps(a);
+      const c10::SymDimVector shape = steps.gate.shape_for(a.x.sym_sizes());
+      Output scales = steps.scaling.scales_of(shape);
+      if (steps.scales_groups_apart)
+        scales.shape[0] = shape[0] / (2 * steps.scaling.block) + a.group_index.sym_size(0);
+      return {codes::output(shape, steps.scaling.dtype), scales};
     },
-    .reference = [](const auto& a) -> Tensors {
-      const auto [gate, scaling] = steps_of(a);
-      const auto [values, scales] = scaling(gated_in_groups(gate, a.x, a.group_index));
-      return {values, scales};
-    },
+    .compute = microscale_gate,
 });
 
 }  // namespace

@@ -42,12 +42,14 @@ struct StridedSlice {
       } else if (is_in(a.new_axis_mask)) {
         view = view.unsqueeze(dim++);
       } else if (is_in(a.shrink_axis_mask)) {
+        ANYPU_EXPECT(a.strides[entry] > 0, "a single index needs a positive stride");
         pick(dim, a.begin[entry]);
       } else {
         cut(dim++, is_in(a.begin_mask) ? std::nullopt : std::optional(a.begin[entry]),
             is_in(a.end_mask) ? std::nullopt : std::optional(a.end[entry]), a.strides[entry]);
       }
     }
+    ANYPU_EXPECT(view.dim() <= 8, "the result can have at most 8 dimensions, but has ", view.dim());
   }
 
   // The dimensions in `reversed` are still in ascending order.

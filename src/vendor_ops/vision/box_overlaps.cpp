@@ -52,12 +52,13 @@ struct BoxColumns {
 };
 
 Tensor penalized_overlap(BoxPenalty penalty, const Tensor& boxes, const Tensor& truths, bool trans,
-                         bool is_cross) {
+                         bool is_cross, bool over_truth = false) {
   constexpr double kTiny = 1e-9;
   const BoxColumns one(boxes.unsqueeze(1), trans), other(truths.unsqueeze(is_cross ? 2 : 1), trans);
   const auto area = [](const Tensor& sides) { return sides[0] * sides[1]; };
   const Tensor shared = area((one.high.minimum(other.high) - one.low.maximum(other.low)).clamp_min(0));
-  const Tensor either = area(one.sides) + area(other.sides) - shared + kTiny, overlap = shared / either;
+  const Tensor either = area(one.sides) + area(other.sides) - shared + kTiny;
+  const Tensor overlap = shared / (over_truth ? area(other.sides) + kTiny : either);
   const Tensor around = one.high.maximum(other.high) - one.low.minimum(other.low);
   if (penalty == BoxPenalty::kEnclosure) return overlap - 1 + either / (area(around) + kTiny);
   Tensor result = overlap - ((one.low + one.high - other.low - other.high) / 2).square().sum(0) /
@@ -126,12 +127,14 @@ const Define<NpuDiou> kDistanceLoss({
     .gradient = "npu_diou_backward(grad=grad[0], bboxes=input) -> input, gtboxes",
 });
 
-// The gradient finds the difference of the slants again, so `atan_sub_flag` changes nothing.
+// The gradient finds the difference of the slants again, so `atan_sub_flag` changes nothing. Mode 1 divides
+// by the truth's area.
 const Define<NpuCiou> kCompleteLoss({
-    .contract = ANYPU_BOX_PAIRS("input"),
+    .contract = "input: float[4, boxes], gtboxes: float[4, truths], mode = 0|1",
     .prepare = [](const auto& a) -> Outputs { return {output_for_pairs(a.input, a.gtboxes, a.is_cross)}; },
     .reference = [](const auto& a) -> Tensors {
-      return {penalized_overlap(BoxPenalty::kDistanceAndShape, a.input, a.gtboxes, a.trans, a.is_cross)};
+      return {penalized_overlap(BoxPenalty::kDistanceAndShape, a.input, a.gtboxes, a.trans, a.is_cross,
+                                a.mode == 1)};
     },
     .gradient = "grad[0], input, gtboxes -> input, gtboxes",
     .backward =

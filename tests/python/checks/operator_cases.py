@@ -90,6 +90,10 @@ LIMITS = {
         "950",
         *(lambda d=d: scaled_product(bias=t(16, dtype=d)) for d in (torch.half, bfloat16)),
     ),
+    "padding of float8": (
+        "950",
+        *(lambda n=n: F.pad(t(4, dtype=torch.float8_e4m3fn), (n, 0)) for n in (-1, 1)),
+    ),
     "scale_result": ("950", lambda: scaled_product(scale_result=t()), scaled_product),
     "legacy": ("950", lambda: nn.LSTMCell(1, 1).npu()(t(1, 1)), lambda: t(1).tanh()),
     "index_fill": ("310P", lambda: t(4).index_fill_(0, rows(), 0), lambda: torch.where(t(4) > 0, t(4), 0)),

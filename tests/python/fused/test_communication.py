@@ -1,5 +1,6 @@
 """Operators that are collectives, on two ranks of the default chip."""
 
+import math
 import warnings
 
 import pytest
@@ -8,7 +9,16 @@ import torch.distributed as dist
 
 from distributed.ranks import Ranks, join, joined, on_every_rank
 from fused.checking import assert_near, on_npu
-from fused.narrow import assert_dynamic, assert_microscaled, call, e4m3, integers, microscaled, scales
+from fused.narrow import (
+    assert_dynamic,
+    assert_microscaled,
+    assert_rounded,
+    call,
+    e4m3,
+    integers,
+    microscaled,
+    scales,
+)
 
 
 @pytest.fixture(scope="module")
@@ -212,7 +222,23 @@ def dispatch_quantizes(rank, size):
     if "950" not in torch.npu.get_device_name():
         with pytest.raises(RuntimeError, match="no kernel for float8"):
             dispatch(quant_mode=4, y_dtype=e4m3)
+        with pytest.raises(RuntimeError, match="no quant_mode=1"):
+            dispatch(quant_mode=1, scales=smooth)
         return
+    for given, factors in (smooth, smooth[experts]), (smooth[0], smooth[0]), (smooth[0, :1], smooth[0, 0]):
+        assert_rounded(dispatch(quant_mode=1, scales=given * 50)[0], wanted.double() * factors * 50)
+    wide = wanted.double().repeat(1, 2) * torch.arange(192)
+    values, steps = dispatch(
+        xs[rank].repeat(1, 2), quant_mode=3, y_dtype=e4m3, scales=torch.arange(192.0).repeat(6, 1)
+    )
+    assert_dynamic(values[:, :128], steps[:, 0], wide[:, :128], 448)
+    assert_dynamic(values[:, 128:], steps[:, 1], wide[:, 128:], 448)
+    # Of three blocks one is ordinary, one is tiny and one holds zeros.
+    sizes = torch.tensor([1, 2**-30, 0]).repeat_interleave(32).bfloat16()
+    values, exponents = dispatch(xs[rank] * sizes, quant_mode=5, y_dtype=e4m3)
+    exponents = exponents.view(torch.uint8)
+    assert (exponents[:, 1] - 127.0).eq(math.ceil(math.log2(1e-4 / 448))).all() and not exponents[:, 2:].any()
+    assert_microscaled(values[:, :32], exponents[:, None, ::2], wanted[:, :32].double(), rounds_up=True)
     values, exponents = dispatch(quant_mode=4, y_dtype=e4m3)
     assert_microscaled(values, exponents.view(-1, 2, 2), wanted.double())
     values, row_scales = dispatch(xs[rank].to(e4m3), scales=xs[rank, :, :2].float())
@@ -246,6 +272,15 @@ def dispatch_ones(rank, width, **options):
     torch.ops.npu.npu_moe_distribute_dispatch_v2(ones(2, width), ids, world(), 2, rank, 2, **options)
 
 
+def combine_ones(rank, mode):
+    x, ids = ones(2, 32), torch.zeros(2, 1).int().npu()
+    where = world(), 2, rank, 2
+    rows, _, places, _, totals, *_ = torch.ops.npu.npu_moe_distribute_dispatch_v2(x, ids, *where)
+    torch.ops.npu.npu_moe_distribute_combine_v2(
+        rows, ids, places, totals, x[:, :1].float(), *where, comm_quant_mode=mode
+    )
+
+
 def assert_limit(message, crossing, close=None):
     with pytest.raises(RuntimeError, match=message):
         crossing()
@@ -272,6 +307,7 @@ def test_the_limits_of_an_a2(rank, size):
     assert_limit("2, 4, 8, 16 or 32", lambda: scatter(*by_itself))
     assert_limit("from 2 to 64", lambda: torch.ops.npu.npu_quant_mm_reduce_scatter(*by_itself))
     assert_limit("multiple of 32", lambda: dispatch_ones(rank, 48), lambda: dispatch_ones(rank, 32))
+    assert_limit("no kernel for float8", lambda: combine_ones(rank, 3), lambda: combine_ones(rank, 0))
     torch.npu.synchronize()
 
 

@@ -10,7 +10,19 @@ import torch.nn.functional as F
 import torch_npu
 from distributed.ranks import joined, on_every_rank
 from fused.checking import assert_near, on_npu
-from fused.narrow import by_experts, call, e4m3, e8m0, hifloats, integers, microscaled, scales
+from fused.narrow import (
+    block_peaks,
+    by_experts,
+    call,
+    e4m3,
+    e5m2,
+    e8m0,
+    hifloats,
+    integers,
+    microscaled,
+    over_blocks,
+    scales,
+)
 
 # How many rows each rank sends to each of the six experts.
 COUNTS = torch.tensor([[2, 0, 1, 3, 1, 0], [1, 4, 0, 0, 2, 2]])
@@ -202,6 +214,22 @@ def test_a_sum_that_travels_as_int8(rank, size):
     )
 
 
+def through_blocks(values, dtype, top, width, of_scales=torch.float64):
+    steps = over_blocks(block_peaks(values, 1, width) / top, 1, width, values)
+    scaled = values / steps
+    return (scaled.round() if dtype == torch.int8 else scaled.to(dtype).double()) * steps.to(of_scales)
+
+
+@on_every_rank
+def test_a_sum_that_travels_as_float8(rank, size):
+    torch.manual_seed(0)
+    x, weight = torch.randn(size, 2, 8).to(e4m3), torch.randn(size, 8, 160).to(e4m3)
+    options = {"dequant_scale": torch.ones(160), "pertoken_scale": torch.ones(2), "y_dtype": torch.float32}
+    parts = sum(through_blocks(part, e4m3, 448, 128) for part in x.double() @ weight.double())
+    found = call("npu_mm_all_reduce_base", x[rank], weight[rank], name_of(), comm_quant_mode=1, **options)
+    assert_near(found, through_blocks(parts, e4m3, 448, 128))
+
+
 def through_experts(rank, size, x, ids, factors, combine, given, **layout):
     """Each of this rank's experts multiplies by its factor."""
     x, ids, given = on_npu([x, ids, given])
@@ -246,6 +274,22 @@ def test_experts_that_need_no_rank_and_a_norm_after_combining(rank, size):
     assert_near(total, wanted)
     assert_near(rstd, (wanted.square().mean(-1, keepdim=True) + 0.5) ** -0.5)
     assert_near(y, F.rms_norm(wanted, [32], given["gamma"].double(), 0.5))
+
+
+@on_every_rank
+def test_results_that_travel_back_quantized(rank, size):
+    torch.manual_seed(rank)
+    x, ids = torch.randn(4, 64).half(), torch.tensor([[0], [1], [1], [0]]).int()
+    powers = over_blocks(2 ** block_peaks(x, 1, 32).log2().floor(), 1, 32, x)
+    for mode, wanted in (
+        (2, through_blocks(x.double(), torch.int8, 127, 8, torch.float16)),
+        (3, (x / powers).clamp(-1.75, 1.75).mul(2**15).to(e5m2).double() * powers / 2**15),
+        (4, (x / powers).clamp(-1.75, 1.75).mul(2**8).to(e4m3).double() * powers / 2**8),
+    ):
+        given = {"expert_scales": torch.ones(4, 1), "comm_quant_mode": mode}
+        combine = torch_npu.npu_moe_distribute_combine_v2
+        y = through_experts(rank, size, x, ids, torch.ones(1), combine, given, moe_expert_num=2)
+        assert y.cpu().equal(wanted.half()) and not y.cpu().equal(x)
 
 
 @on_every_rank

@@ -142,11 +142,25 @@ def test_swiglu_to_hifloat8_by_groups_and_its_gradient():
         assert_near(actual, wanted)
 
 
-def test_a_requantized_gate_rounds_float4_down():
+def test_a_requantized_gate_rounds_float4_in_each_direction():
     x = torch.randn(4, 32).half() * 2
-    stored, _ = call("npu_dequant_swiglu_quant", x, activate_left=True, dst_type=e2m1, round_mode=2)
     exact, grid = swiglu(*x.chunk(2, 1)).clamp(-6, 6), values_of(torch.arange(16).byte() * 17).unique()
-    assert values_of(stored).equal(grid[torch.searchsorted(grid, exact, right=True) - 1])
+    down, up = grid[torch.searchsorted(grid, exact, right=True) - 1], grid[torch.searchsorted(grid, exact)]
+    for mode, wanted in (2, down), (3, up), (4, down.where(exact > 0, up)):
+        stored, _ = call("npu_dequant_swiglu_quant", x, activate_left=True, dst_type=e2m1, round_mode=mode)
+        assert values_of(stored).equal(wanted)
+    stored, _ = call(
+        "npu_dequant_swiglu_quant", x, activate_left=True, dst_type=torch_npu.hifloat8, round_mode=1
+    )
+    assert_hifloat8(stored, swiglu(*x.chunk(2, 1)))
+
+
+def test_a_requantized_gate_along_another_dimension():
+    x, by_column, by_row, smoothing = integers(2, 4, 3, 8).int() * 100, scales(8), scales(24), scales(8)
+    options = {"weight_scale": by_column, "activation_scale": by_row, "quant_scale": smoothing}
+    left, right = (x.double() * by_column * by_row.view(2, 4, 3, 1)).chunk(2, 1)
+    found = call("npu_dequant_swiglu_quant", x, activate_dim=1, quant_mode=1, **options)
+    assert_dynamic(*found, swiglu(right, left) * smoothing)
 
 
 def test_norms_divide_by_their_scale():
@@ -288,7 +302,8 @@ def test_quantized_feed_forward_layers():
     bias1, bias2, scale1, scale2 = integers(3, 6).int(), integers(3, 8).int(), scales(3, 6), scales(3, 8)
     scale, offset = torch.tensor([0.25, 1, 0.5]), torch.tensor([1.0, 2, -3])
     hidden = (linear_by_experts(x, first, bias1) * scale1[GROUP_OF_ROW]).relu()
-    hidden = (hidden * scale[GROUP_OF_ROW, None] + offset[GROUP_OF_ROW, None]).round().clamp(-128, 127)
+    hidden = hidden.half() * scale[GROUP_OF_ROW, None].half() + offset[GROUP_OF_ROW, None].half()
+    hidden = hidden.round().clamp(-128, 127)
     options = {"bias1": bias1, "bias2": bias2, "scale": scale, "offset": offset}
     options |= {"deq_scale1": packed_scales(scale1), "deq_scale2": packed_scales(scale2)}
     result = call("npu_ffn", x, first, second, "relu", expert_tokens=tokens, **options)
@@ -304,5 +319,5 @@ def test_quantized_feed_forward_layers():
     result = call(
         "npu_ffn", x, first[0], second[0], "relu", **{name: part[0].half() for name, part in options.items()}
     )
-    hidden = (x.double() @ ((first[0] + bias1[0]) * scale1[0]).double()).relu()
-    assert_near(result, hidden @ ((second[0] + bias2[0]) * scale2[0]).double())
+    hidden = (x.double() @ ((first[0] + bias1[0]) * scale1[0]).half().double()).relu().half()
+    assert_near(result, hidden.double() @ ((second[0] + bias2[0]) * scale2[0]).half().double())

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+import anypu.hifloat8
 import torch_npu
 from fused.checking import assert_near, on_npu
 from fused.test_caches import BLOCK
@@ -247,3 +248,21 @@ class TestSparse:
             expected, lse = attend(query, torch.cat([value, tail], 2), value, hidden, 0.1)
             for actual, wanted in zip(found, (expected, expected, lse[..., 0]), strict=True):
                 assert_near(actual, wanted)
+
+
+def test_sparse_attention_over_hifloat8():
+    codes, rope, scale = (
+        torch.randint(-8, 9, (1, 6, 1, 128)),
+        torch.randn(1, 6, 1, 64).half(),
+        torch.full((1, 6, 1, 1), 0.125),
+    )
+    packed = torch.cat(
+        [anypu.hifloat8.encode(codes.float()), rope.view(torch.uint8), scale.view(torch.uint8)], 3
+    )
+    query, picked = torch.randn(1, 1, 2, 192).half(), torch.arange(6).int().view(1, 1, 1, 6)
+    options = {"key_dtype": torch_npu.hifloat8, "value_dtype": torch_npu.hifloat8, "attention_mode": 2}
+    found = torch_npu.npu_kv_quant_sparse_flash_attention(
+        *on_npu([query, packed, packed, picked]), 0.1, 2, 2, **options
+    )
+    keys = torch.cat([codes / 8, rope], 3).double()[0, :, 0]
+    assert_near(found, (query.double() @ keys.T * 0.1).softmax(-1) @ keys[:, :128])

@@ -238,6 +238,10 @@ def test_hyper_connections(residual):
     given = [tensor.detach().requires_grad_(residual) for tensor in (x, *weights, torch.randn(4, 16) / 4)]
     check(torch_npu.npu_mhc_pre, before, *given[:4], gamma=given[4], out_flag=1)
     assert torch_npu.npu_mhc_pre(*on_npu((x, *weights)))[3:] == (None,) * 3
+    # HF32 has the 10 bits of float16's fraction, which these weights have with one more, a tie.
+    tied = on_npu([x, torch.full((rows, 64), 1 + 2**-11), *weights[1:]])
+    mixes = torch_npu.npu_mhc_pre(*tied, out_flag=1, inner_precise=1)[4]
+    assert_near(mixes, x.double().sum((1, 2))[:, None].expand(3, rows) * (1 + 2**-10))
     check(
         torch_npu.npu_mhc_post,
         after,

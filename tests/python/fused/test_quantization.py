@@ -208,6 +208,34 @@ def test_swiglu_mx_quant():
     assert_microscaled(values.T, exponents.transpose(0, 1), swiglu(right, left))
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_swiglu_mx_quant_scales_each_groups_columns_apart(dim):
+    halves, sizes = [normal(140, 4), normal(140, 4)], torch.tensor([70, 0, 40, 20])
+    options = {"activate_dim": dim, "activate_left": True, "axis": 0, "dst_type": e4m3}
+    for mode, listed in enumerate([sizes, sizes.cumsum(0)]):
+        values, exponents = call(
+            "npu_swiglu_mx_quant", torch.cat(halves, dim), group_index=listed, group_mode=mode, **options
+        )
+        assert exponents.shape == (140 // 64 + 4, 4, 2)
+        for rows, pairs in (
+            (slice(70), slice(2)),
+            (slice(70, 110), slice(2, 3)),
+            (slice(110, 130), slice(3, 4)),
+        ):
+            assert_microscaled(values[rows].T, exponents[pairs].transpose(0, 1), swiglu(*halves)[rows].T)
+
+
+def test_casts_of_four_bits():
+    x = torch.tensor([[0.25, 0.75, -2.5, 100], [1.25, -0.3, 5, 3]])
+    stored = call("npu_dtype_cast", x, e2m1)
+    assert values_of(stored).tolist() == [[0, 1, -2, 6], [1, -0.5, 4, 3]]
+    for dtype in f32, e4m3:
+        assert call("npu_dtype_cast", stored, dtype, e2m1).double().equal(values_of(stored))
+    assert call("npu_dtype_cast", torch.tensor([1, -2, 7, 19]).int(), torch_npu.int4).tolist() == [0xE1, 0x37]
+    with pytest.raises(RuntimeError, match="for int4, input must be one of int32"):
+        call("npu_dtype_cast", x, torch_npu.int4)
+
+
 @pytest.mark.parametrize(
     ("mode", "wanted"), [("rint", [2, -2, 0, 4]), ("round", [3, -3, 0.5, 6]), ("floor", [2, -3, 0, 4])]
 )
@@ -235,6 +263,11 @@ def test_clipped_swiglu():
     found = call("npu_clipped_swiglu", x, group_index=torch.tensor([1, 2]), **options)
     assert_near(found[:3], swiglu(*x[:3].chunk(2, 1), 2.0, 0.5, 0.25))
     assert not found[3].any()
+    flat = x.flatten(1)
+    assert_near(
+        call("npu_clipped_swiglu", x, dim=1),
+        swiglu(flat[:, ::2], flat[:, 1::2], 7.0, 1.702, 1.0).view(4, 3, 8),
+    )
 
 
 @pytest.mark.parametrize(

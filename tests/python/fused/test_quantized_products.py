@@ -305,3 +305,18 @@ def test_what_the_kernel_of_a_product_checks_raises(options, message):
     valid = {"x1": integers(2, 8), "x2": integers(8, 4), "scale": scales(4), "output_dtype": f16}
     with pytest.raises(RuntimeError, match=f"(?s)npu_quant_matmul: .*{message}.*ERR01"):
         call("npu_quant_matmul", **valid | options)
+
+
+@pytest.mark.parametrize("inner", [32, 96])
+def test_float8_by_float4_with_scales_for_groups_and_for_the_result(inner):
+    x, codes = torch.randn(3, inner).to(e4m3), torch.randint(16, (8, inner))
+    by_group, by_column = scales(8, inner // 32, dtype=f16) * 64, scales(1, 8) * 64
+    weight = (FLOAT4[codes] * by_group.repeat_interleave(32, 1)).to(e4m3)
+    options = {"y_scale": packed_scales(by_column), "x2_dtype": e2m1, "group_sizes": [0, 0, 32]}
+    given = x, (codes[:, ::2] + 16 * codes[:, 1::2]).byte().T, by_group.T
+    assert_near(
+        call("npu_quant_matmul", *given, output_dtype=f16, **options),
+        x.double() @ weight.double().T * by_column,
+    )
+    with pytest.raises(RuntimeError, match="y_scale is for float8_e4m3fn by float4"):
+        call("npu_quant_matmul", *given, output_dtype=f32, **options)

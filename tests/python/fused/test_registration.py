@@ -193,7 +193,7 @@ def grouped(**options):
         (lambda: torch_npu.npu_sign_bits_pack(ones(8, dtype=torch.bfloat16), 1), "float16 or float32"),
         (lambda: torch_npu.npu_sign_bits_pack(ones(8), 0), "must be positive"),
         (lambda: torch_npu.npu_dynamic_mx_quant(ones(8), block_size=16), "multiple of 32"),
-        (lambda: torch_npu.npu_dtype_cast(ones(8), torch_npu.int4), "no PyTorch dtype"),
+        (lambda: torch_npu.npu_dtype_cast(ones(8), torch_npu.uint1), "no PyTorch dtype"),
         (lambda: grouped(group_list=ones(2, dtype=torch.long)), "group_type must be"),
         (lambda: grouped(group_list=[1, 2, 4], group_type=0), "3 groups but 2 weights"),
         (lambda: grouped(group_list=[1, 4], scale=[ones(2, 5)]), "quantized"),

@@ -63,6 +63,14 @@ def test_strided_slices_are_numpys():
         np.testing.assert_array_equal(found.cpu().numpy(), x.numpy()[tuple(index)], strict=True)
 
 
+def test_what_strided_slices_refuse():
+    x = torch.ones(2, 2).npu()
+    with pytest.raises(RuntimeError, match="positive stride"):
+        torch_npu.npu_indexing(x, [1], [0], [-1], shrink_axis_mask=1)
+    with pytest.raises(RuntimeError, match="at most 8 dimensions"):
+        torch_npu.npu_indexing(x, [0] * 7, [1] * 7, [1] * 7, new_axis_mask=127)
+
+
 def test_rows_extremes_and_sorting():
     check(
         torch_npu.npu_gather_sparse_index,

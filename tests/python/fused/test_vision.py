@@ -143,6 +143,12 @@ def test_box_losses(name):
         check(getattr(torch_npu, name), formula, *boxes, True, is_cross)
 
 
+def test_the_complete_loss_may_divide_by_the_truth_alone():
+    outer, inner = torch.tensor([[0.0, 0, 4, 4], [0, 0, 2, 2]]).npu()[..., None]
+    assert_near(torch_npu.npu_ciou(outer, inner, True, False, 1), torch.ones(1, 1))
+    assert_near(torch_npu.npu_ciou(inner, outer, True, False, 1), torch.full((1, 1), 0.25))
+
+
 def test_decoding_undoes_encoding():
     anchors, truths, coding = corners(6).npu(), corners(6).npu(), (0.1, 0, -0.1, 0.2, 1, 2, 0.5, 1)
     deltas = torch_npu.npu_bounding_box_encode(anchors, truths, *coding)

@@ -70,5 +70,7 @@ ELSEWHERE = [
     "npu_quant_mm_reduce_scatter ranks",
     "npu_all_to_all_matmul ranks",
     "npu_quant_gmm_alltoallv ranks",
-    *(f"npu_moe_distribute_dispatch_v2 {name}" for name in ("sizes", "microscaling")),
+    *(f"npu_moe_distribute_dispatch_v2 {name}" for name in ("sizes", "microscaling", "static")),
+    "npu_moe_distribute_combine_v2 microscaling",
+    "npu_moe_distribute_combine servers",
 ]

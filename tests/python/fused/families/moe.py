@@ -113,10 +113,10 @@ def quantized(dtype=torch.int8, scale=f32):
     return by_rows(dtype, scale=[ones(2, 16, dtype=scale)], output_dtype=f16)
 
 
-def gated(dtype=torch.int8, place=in_tiles):
+def gated(dtype=torch.int8, place=in_tiles, **options):
     weight = place(ones(2, 32, 32, dtype=dtype))
     given = [weight], [ones(2, 32, dtype=f32)], ones(2, dtype=f32), numbers([1, 2])
-    return ops.npu_grouped_matmul_swiglu_quant_v2(ones(2, 32, dtype=dtype), *given)
+    return ops.npu_grouped_matmul_swiglu_quant_v2(ones(2, 32, dtype=dtype), *given, **options)
 
 
 def by_tokens(x):
@@ -211,6 +211,9 @@ CASES = {
     "npu_grouped_matmul narrow-floats": vary(quantized, "dtype", e4m3, torch.int8),
     "npu_grouped_matmul scale": vary(quantized, "scale", bf16, f32),
     "npu_grouped_matmul_swiglu_quant_v2 narrow-floats": vary(gated, "dtype", e4m3, torch.int8),
+    "npu_grouped_matmul_swiglu_quant_v2 dequantized": vary(
+        gated, "dequant_dtype", torch.int32, torch.float32
+    ),
     "npu_grouped_matmul_swiglu_quant_v2 tiles": vary(gated, "place", torch.clone, in_tiles),
     "npu_moe_init_routing_v2 microscaling": vary(route, "quant_mode", 3, 1),
     "npu_moe_compute_expert_tokens experts": with_value(

@@ -21,6 +21,8 @@ def written_by_hand():
     r = torch.randn
     yield "npu_dtype_cast", {"input": r(4, 8), "dtype": torch.float16}
 
+    yield "anypu::cast_four_bits", {"input": r(4, 8), "dtype": e2m1}
+
     x, gamma = r(4, 16).half(), r(16).half()
     yield "npu_quantize", {"input": x, "scales": scales(16), "zero_points": integers(16), "dtype": torch.int8}
     yield "npu_anti_quant", {"x": integers(4, 16), "scale": scales(16), "offset": r(16)}
@@ -193,6 +195,9 @@ CASES = {
     "npu_dequant_swiglu_quant width": with_value(gated, 96, 128),
     "npu_swiglu_mx_quant mode": with_value(
         lambda mode: ops.npu_swiglu_mx_quant(ones(2, 64), swiglu_mode=mode), 2, 1
+    ),
+    "npu_swiglu_mx_quant totals": with_value(
+        lambda mode: ops.npu_swiglu_mx_quant(ones(2, 64), group_index=numbers([2]), group_mode=mode), 1, 0
     ),
     "npu_quant_matmul narrow-floats": vary(product, "dtype", e4m3, torch.int8),
     "npu_quant_matmul scale": vary(product, "scale", f16, f32),
