@@ -20,9 +20,10 @@ using DtypeCode = std::optional<int64_t>;
 int (*bits_of_dtype_code)(int64_t) = nullptr;
 
 int tile_bits_for(DtypeCode customize_dtype, DtypeCode input_dtype) {
-  TORCH_CHECK(!input_dtype, "npu_format_cast with input_dtype is not supported by anypu: ",
-              "it describes the tiles of packed values", pta_error(ErrorCode::kNotSupported));
-  return customize_dtype ? bits_of_dtype_code(*customize_dtype) : 0;
+  if (!customize_dtype && !input_dtype) return 0;
+  // A byte holds two values of 4 bits, so a tile is half as many elements wide.
+  const int in_byte = input_dtype && bits_of_dtype_code(*input_dtype) == 4 ? 2 : 1;
+  return bits_of_dtype_code(customize_dtype ? *customize_dtype : *input_dtype) * in_byte;
 }
 
 // Tensors of a trace have no memory to tag, and a format changes no value.
@@ -99,6 +100,12 @@ void register_format_ops(int (*bits_of_dtype)(int64_t code)) {
   define(
       "_npu_format_cast.aclnn(Tensor self, int acl_format, int customize_dtype) -> Tensor",
       +[](const at::Tensor& self, int64_t code, int64_t tile) { return cast_to_code(self, code, tile, {}); });
+  define(
+      "_npu_format_cast.input_dtype(Tensor self, int acl_format, int customize_dtype, int input_dtype) -> "
+      "Tensor",
+      +[](const at::Tensor& self, int64_t code, int64_t tile, int64_t held) {
+        return cast_to_code(self, code, tile, held);
+      });
   define("empty_with_format" + factory + "int? base_addr_aligned_kb=None) -> Tensor",
          &empty_in_format<DtypeCode>);
   define("unsafe_empty_with_format" + factory + "bool keep_format=False) -> Tensor", &empty_in_format<bool>);

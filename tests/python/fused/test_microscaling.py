@@ -196,11 +196,12 @@ def test_a_weight_of_float4_keeps_its_values_in_tiles():
 
 
 @pytest.mark.parametrize(("options", "padded"), [({"customize_dtype": e4m3}, 48), ({}, 64)])
-def test_a_tile_of_float4_is_half_as_many_bytes_wide(options, padded):
+@pytest.mark.parametrize("owner", [torch_npu, torch.ops.npu], ids=["function", "operator"])
+def test_a_tile_of_float4_is_half_as_many_bytes_wide(options, padded, owner):
     weight = torch.randint(256, (16, 40)).byte()
     torch.npu.config.allow_internal_format = True
     try:
-        tiled = torch_npu.npu_format_cast(weight.npu(), 29, input_dtype=e2m1, **options)
+        tiled = owner.npu_format_cast(weight.npu(), 29, input_dtype=e2m1, **options)
     finally:
         torch.npu.config.allow_internal_format = False
     assert tiled.cpu().equal(weight)
