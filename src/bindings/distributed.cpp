@@ -67,6 +67,21 @@ void bind_hccl_backend(py::module_& module) {
           [](HcclBackend& self, int /*rank*/, bool /*init_comm*/) { return self.communicator_name(); },
           py::arg("rank"), py::arg("init_comm") = true)
       .def(
+          "get_coll_stream_id",
+          [](HcclBackend& self, c10::Device device) {
+            TORCH_CHECK_VALUE(device.is_privateuseone(), "Expected an npu device, but got ", device);
+            return self.reveal_collective_stream(device.index()).id();
+          },
+          py::arg("device"), ReleaseGil())
+      .def(
+          "get_p2p_stream_id",
+          [](HcclBackend& /*self*/, c10::Device /*device*/, int /*peer*/, int /*is_batched*/) {
+            throw std::runtime_error(
+                "No single stream has a peer's transfers here, since sends and receives each have their own" +
+                error_line(ErrorModule::kDist, ErrorCode::kNotSupported));
+          },
+          py::arg("device"), py::arg("peer"), py::arg("is_batched"))
+      .def(
           "get_hccl_comm",
           [](HcclBackend& /*self*/, int /*rank*/) {
             throw std::runtime_error("A virtual device has no handle for the vendor's library" +

@@ -55,9 +55,21 @@ const runtime::Stream& NpuBackend::callers_stream(const Job& job) {
   return runtime::current_stream(npu::index_or_current(device.index()));
 }
 
+const std::shared_ptr<Lane>& NpuBackend::lane_of(int device, Route route) {
+  std::shared_ptr<Lane>& lane = lanes_[{device, route}];
+  if (!lane) lane = std::make_shared<Lane>(device);
+  return lane;
+}
+
+const runtime::Stream& NpuBackend::reveal_collective_stream(int device) {
+  const std::lock_guard lock(lanes_mutex_);
+  const runtime::Stream& stream = lane_of(npu::index_or_current(device), std::nullopt)->stream;
+  is_lane_revealed_ = true;
+  return stream;
+}
+
 const std::shared_ptr<Lane>& NpuBackend::lane_behind(const runtime::Stream& callers, Route route) {
-  std::shared_ptr<Lane>& lane = lanes_[{callers.device(), route}];
-  if (!lane) lane = std::make_shared<Lane>(callers.device());
+  const std::shared_ptr<Lane>& lane = lane_of(callers.device(), route);
   lane->stream.wait_stream(callers);
   return lane;
 }
@@ -77,7 +89,7 @@ WorkPtr NpuBackend::run(CommunicatorPtr communicator, Job job, bool blocking) {
   if (job.type != c10d::OpType::BARRIER || linked_devices_ == 0) open_link(*communicator, callers.device());
   npu::count_collective(job.name);
   const std::lock_guard lock(lanes_mutex_);
-  const bool stays = blocking && !uses_memory_of_another_stream(job, callers);
+  const bool stays = blocking && !is_lane_revealed_ && !uses_memory_of_another_stream(job, callers);
   const runtime::Stream& stream = stays ? callers : lane_behind(callers, std::nullopt)->stream;
   auto work = c10::make_intrusive<StreamWork>(communicator, job, stream);
   collectives_->before(stream);

@@ -23,6 +23,9 @@ class NpuBackend : public EngineBackend {
   npu::RandomDraw launch_in_turn(const runtime::Stream& stream, npu::Launch& launch,
                                  c10::function_ref<void(CommunicatorPtr, collectives::Timeout)> join);
 
+  // The collectives' lane. The program may now wait for it, so blocking collectives run there too.
+  const runtime::Stream& reveal_collective_stream(int device);
+
  protected:
   using EngineBackend::EngineBackend;
 
@@ -40,6 +43,8 @@ class NpuBackend : public EngineBackend {
   const runtime::Stream& callers_stream(const Job& job);
   // See Note [A card's links].
   void open_link(collectives::Communicator& communicator, int device);
+  // Needs the mutex.
+  const std::shared_ptr<Lane>& lane_of(int device, Route route);
   // Makes the lane wait for the caller's stream. Needs the mutex.
   const std::shared_ptr<Lane>& lane_behind(const runtime::Stream& callers, Route route);
 
@@ -49,6 +54,7 @@ class NpuBackend : public EngineBackend {
   std::mutex lanes_mutex_;
   // By device and route.
   std::map<std::pair<int, Route>, std::shared_ptr<Lane>> lanes_;
+  bool is_lane_revealed_ = false;
   // The engine runs one collective at a time.
   const std::shared_ptr<CallOrder> collectives_ = std::make_shared<CallOrder>();
 };

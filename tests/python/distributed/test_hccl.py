@@ -154,6 +154,25 @@ def test_shm_and_hccl_in_one_group(rank, size):
 
 
 @on_every_rank
+def test_collectives_run_behind_the_work_of_their_stream(rank, size):
+    group, device = dist.new_group(backend="hccl"), ones(1).device
+    backend = group._get_backend(device)
+    own = torch.npu.current_stream()
+    stream = torch.npu.Stream(
+        stream_id=backend.get_coll_stream_id(device), device_index=device.index, device_type=own.device_type
+    )
+    tensor = ones(2)
+    stream.wait_stream(own)
+    with torch.npu.stream(stream):
+        torch.npu._sleep(50_000_000)
+        tensor.mul_(3)
+    dist.all_reduce(tensor, group=group)
+    assert stream != own and tensor.tolist() == [6, 6]
+    with pytest.raises(RuntimeError, match="ERR02007"):
+        backend.get_p2p_stream_id(device, 1 - rank, 0)
+
+
+@on_every_rank
 def test_uneven_collectives(rank, size):
     from torch_npu.distributed import all_gather_into_tensor_uneven, reduce_scatter_tensor_uneven
 
