@@ -57,6 +57,15 @@ void bind_hccl_backend(py::module_& module) {
                  options);
            }),
            py::arg("store"), py::arg("rank"), py::arg("size"), py::arg("options") = Options())
+      .def(py::init([](c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                       std::chrono::milliseconds timeout) {
+             const py::gil_scoped_release unlocked;
+             Options options;
+             options.timeout = timeout;
+             return c10::make_intrusive<HcclBackend>(
+                 distributed::GroupSpec{std::move(store), rank, size, timeout, {}}, options);
+           }),
+           py::arg("store"), py::arg("rank"), py::arg("size"), py::arg("timeout"))
       .def_property_readonly("options", &HcclBackend::getBackendOptions)
       .def("perform_nocolor_split", leave_out_of_split)
       .def("_window_register_and_exchange", &HcclBackend::register_window, py::arg("window_size"),

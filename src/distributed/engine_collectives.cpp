@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include <ATen/ops/mul.h>
+#include <ATen/ops/stack.h>
 
 #include "distributed/engine_backend.h"
 #include "distributed/integer_average.h"
@@ -170,6 +171,18 @@ void add_all_gather(Operands& operands, Blocks outputs, const at::Tensor& input)
                  type = operands.type()](Communicator& engine) { engine.all_gather(own, outputs, type); });
 }
 
+// A card joins a list of tensors of one shape, and cuts it by the output's size, whatever their number. Where
+// they are too few it reads past their end, so such a list stays as it is, and is refused.
+std::vector<at::Tensor> cut_as_a_card_does(const std::vector<at::Tensor>& list, int64_t part, int ranks) {
+  if (list.empty() || (std::ssize(list) == ranks && list[0].numel() == part)) return list;
+  const auto is_alike = [&](const at::Tensor& each) {
+    return each.sizes() == list[0].sizes() && each.dtype() == list[0].dtype();
+  };
+  if (!std::ranges::all_of(list, is_alike) || std::ssize(list) * list[0].numel() < part * ranks) return list;
+  const at::NoGradGuard no_grad;
+  return at::stack(list).flatten().narrow(0, 0, part * ranks).view({ranks, part}).unbind();
+}
+
 void add_reduce_scatter(Operands& operands, const at::Tensor& output, Blocks inputs,
                         collectives::Reduction reduction) {
   operands.then([inputs = std::move(inputs), own = operands.buffer(&Job::write, output), reduction,
@@ -303,6 +316,7 @@ WorkPtr EngineBackend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
   const auto reduction = operands.reduction(opts.reduceOp);
   Tensors sources = only(rules_, job, inputs);
   rules_.check_dense(job.name, sources);
+  if (rules_.backend() == "hccl") sources = cut_as_a_card_does(sources, outputs[0].numel(), size_);
   for (at::Tensor& source : sources) source = premultiplied(source, opts.reduceOp);
   add_reduce_scatter(operands, outputs[0], operands.list(&Job::read, sources), reduction);
   job.results = outputs;

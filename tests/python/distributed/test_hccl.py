@@ -173,6 +173,21 @@ def test_collectives_run_behind_the_work_of_their_stream(rank, size):
 
 
 @on_every_rank
+def test_reduce_scatter_cuts_a_list_by_the_size_of_its_output(rank, size):
+    part, whole = ones(2), torch.arange(6.0, device="npu") * (rank + 1)
+    for count in (1, 2, 3):
+        dist.reduce_scatter(part.zero_(), list(whole.chunk(count)))
+        assert part.tolist() == [6 * rank, 6 * rank + 3]
+    with pytest.raises(RuntimeError, match="expected a list of 2 tensors"):
+        dist.reduce_scatter(part, [ones(3)])
+
+
+def test_a_group_is_made_with_a_timeout():
+    group = C.distributed.ProcessGroupHCCL(dist.HashStore(), 0, 1, timeout=timedelta(seconds=7))
+    assert group.options._timeout == timedelta(seconds=7)
+
+
+@on_every_rank
 def test_uneven_collectives(rank, size):
     from torch_npu.distributed import all_gather_into_tensor_uneven, reduce_scatter_tensor_uneven
 

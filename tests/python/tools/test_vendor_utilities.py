@@ -214,3 +214,10 @@ def test_arguments_that_a_card_takes_for_a_device(monkeypatch):
         npu.can_device_access_peer(0, -1)
     with pytest.raises(AssertionError, match="Invalid device argument"):
         npu.memory_allocated(9)
+
+
+def test_a_random_state_is_restored_under_a_fake_tensor_mode():
+    state, drawn = torch.npu.get_rng_state(), torch.rand(3, device="npu")
+    with torch._subclasses.FakeTensorMode():
+        torch.npu.set_rng_state(state)
+    assert torch.equal(torch.rand(3, device="npu"), drawn)

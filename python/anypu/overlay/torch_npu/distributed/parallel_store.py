@@ -28,6 +28,11 @@ class ParallelStore(dist.TCPStore):
         ranks = world_size if world_size > 0 else None
         super().__init__(host, port, ranks, is_server, timeout, wait_workers, multi_tenant)
 
+    def set(self, key: str, value: str) -> None:
+        """Returns once the server has the value, as the vendor's does. PyTorch's only sends it."""
+        super().set(key, value)
+        self.check([key])
+
 
 def _rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
     """Treats parallel://host:port as tcp://host:port, with the rank and size from the launcher if need be."""

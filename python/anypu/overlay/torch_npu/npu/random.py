@@ -51,7 +51,9 @@ def set_rng_state(new_state: torch.Tensor, device: DeviceLike = "npu") -> None:
             code=2,
             words="RNG state must be a torch.ByteTensor",
         )
-    _generator(device).set_state(new_state.cpu().contiguous())
+        new_state = new_state.cpu()
+    # No operator may run for a plain state, since PyTorch also restores it under a fake tensor mode.
+    _generator(device).set_state(new_state.contiguous())
 
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
