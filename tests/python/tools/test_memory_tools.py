@@ -50,7 +50,9 @@ def test_a_pool_keeps_its_memory_apart_while_it_lives():
     pool = torch.npu.MemPool()
     with torch.npu.use_mem_pool(pool):
         address = allocate(1000).data_ptr()
+        assert pool.use_count() == 2
     assert allocate(1000).data_ptr() != address
+    assert len(torch.npu.memory_snapshot(pool.id)) == 1 < len(torch.npu.memory_snapshot())
     torch.npu.empty_cache()
     assert [segment["address"] for segment in pool.snapshot()] == [address]
     reserved = torch.npu.memory_reserved()

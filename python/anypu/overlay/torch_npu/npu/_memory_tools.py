@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -75,8 +75,10 @@ def dump_snapshot(
         pickle.dump(snapshot(None, augment_with_fx_traces), file)
 
 
-def memory_snapshot() -> list[dict[str, Any]]:
-    return snapshot()["segments"]
+def memory_snapshot(mempool_id: Sequence[int] | None = None) -> list[dict[str, Any]]:
+    """The segments of one pool, or all."""
+    segments = snapshot()["segments"]
+    return [each for each in segments if mempool_id is None or each["segment_pool_id"] == tuple(mempool_id)]
 
 
 def set_allocator_settings(env: str) -> None:
@@ -118,25 +120,27 @@ class MemPool:
         init()
         self.id: tuple[int, int] = C.npu.new_pool_id()
         self.allocator = allocator
-        self._device = existing_index(None)
+        self._device, self._open_blocks = existing_index(None), 0
         C.npu.open_pool(self._device, self.id, use_on_oom, no_split)
         if allocator is not None:
             C.npu.give_pool_to(self._device, self.id, allocator)
         weakref.finalize(self, C.npu.close_pool, self._device, self.id).atexit = False
 
     def use_count(self) -> int:
-        """Counts this object and the graphs that use the pool."""
-        return C.npu.pool_users(self._device, self.id)
+        """Counts this object, and the graphs and `use_mem_pool` blocks that use the pool."""
+        return C.npu.pool_users(self._device, self.id) + self._open_blocks
 
     def snapshot(self) -> list[dict[str, Any]]:
-        return [segment for segment in memory_snapshot() if segment["segment_pool_id"] == self.id]
+        return memory_snapshot(self.id)
 
 
 @contextlib.contextmanager
 def use_mem_pool(pool: MemPool, device: DeviceLike = None) -> Iterator[None]:
     """Sends this thread's allocations on the device to the pool."""
     outer = C.npu.exchange_thread_pool((existing_index(device), pool.id))
+    pool._open_blocks += 1
     try:
         yield
     finally:
+        pool._open_blocks -= 1
         C.npu.exchange_thread_pool(outer)
