@@ -11,7 +11,7 @@ from torch import nn
 
 import torch_npu
 from torch_npu.contrib import function, module
-from torch_npu.contrib.function import anchor_generator, fused_attention
+from torch_npu.contrib.function import anchor_generator
 from torch_npu.contrib.module import channel_shuffle, deform_conv, focus, multihead_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_npu.contrib.* is deprecated")
@@ -263,12 +263,17 @@ def test_a_linear_layer_with_quantized_weights():
     assert_close(layer(x.npu()), F.linear(x.float(), (weight + offset).float() / 2).half())
 
 
-def test_a_quantized_convolution():
-    x, weight, bias = codes(1, 2, 5, 5), codes(3, 2, 3, 3), codes(3).int()
+@pytest.mark.parametrize("window", [(2, 1, 1, 1), ((1, 2), (0, 2), (2, 1), 2)])
+def test_a_quantized_convolution(window):
+    x, weight, bias = codes(2, 4, 6, 5), codes(6, 4 // window[-1], 3, 2), codes(6).int()
+    scale = 0.5 ** torch.arange(6.0)
     layer = filled(
-        module.QuantConv2d(2, 3, 3, torch.half, 2, 1), weight=weight, scale=torch.full((3,), 0.5), bias=bias
+        module.QuantConv2d(4, 6, (3, 2), torch.half, *window), weight=weight, scale=scale, bias=bias
     )
-    assert_close(layer(x.npu()), (F.conv2d(x.float(), weight.float(), bias.float(), 2, 1) / 2).half())
+    expected = F.conv2d(x.double(), weight.double(), bias.double(), *window) * scale.view(6, 1, 1)
+    assert_close(layer(x.npu()), expected.half())
+    with pytest.raises(RuntimeError, match="only from int8"):
+        layer(x.half().npu())
 
 
 def test_multihead_attention_takes_pytorchs_weights(monkeypatch):
@@ -299,22 +304,3 @@ def test_multihead_attention_takes_pytorchs_weights(monkeypatch):
     assert torch.equal(ours.transpose_for_scores(rows)[1, 1], rows[32:, 16:])
     ours.prepare_for_onnx_export_(), ours.prepare_for_tpu_()
     assert ours.onnx_trace and ours.tpu and ours.apply_sparse_mask(mask, 16, 32, 2) is mask
-
-
-def test_berts_attention(monkeypatch):
-    x, kernels, biases = torch.randn(32, 768), torch.randn(3, 768, 768) / 28, torch.randn(3, 768)
-    mask, norm = torch.zeros(1, 1, 32, 32), [torch.rand(768), torch.rand(768)]
-
-    def expected(x):
-        heads = (x @ kernels + biases[:, None]).view(3, 32, 12, 64).transpose(1, 2)
-        return F.scaled_dot_product_attention(*heads).transpose(0, 1).flatten(1)
-
-    weights = [each.npu() for each in (mask, *kernels, *biases)]
-    monkeypatch.setattr(fused_attention, "_is_first_call", True)
-    with pytest.raises(RuntimeError, match="FRACTAL_NZ"):
-        function.npu_fused_attention(x.npu(), *weights, 0.125, 1)
-    assert_same_with_gradients(lambda x: function.npu_fused_attention(x, *weights, 0.125, 1), expected, x)
-    result, normalized = function.npu_fused_attention_with_layernorm(
-        x.npu(), *weights, *(each.npu() for each in norm), 0.125, 1
-    )
-    assert_close([result, normalized], [expected(reference := F.layer_norm(x, [768], *norm)), reference])

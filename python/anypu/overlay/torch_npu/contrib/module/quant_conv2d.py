@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.utils import _pair
 
+from ...utils._error_code import unsupported
 from .._checks import require
 from ._frozen import add_frozen
 
@@ -11,9 +12,11 @@ __all__ = ["QuantConv2d"]
 
 
 class QuantConv2d(torch.nn.Module):
-    """`npu_quant_conv2d` as a layer. Programs fill its parameters. `device` and `dtype` are unused."""
+    """A scaled convolution of int8. Programs fill its parameters. `device` and `dtype` are unused."""
 
+    weight: Tensor
     scale: Tensor
+    bias: Tensor | None
 
     def __init__(
         self,
@@ -48,19 +51,31 @@ class QuantConv2d(torch.nn.Module):
         add_frozen(self, "offset", wanted=False)
 
     def forward(self, quant_conv2d_input: Tensor) -> Tensor:
+        if (quant_conv2d_input.dtype, self.output_dtype, self.offset_x) != (torch.int8, torch.float16, 0):
+            raise unsupported("This QuantConv2d", "it computes only from int8 to float16, without offset_x")
         scale = (
             torch.ops.npu.npu_trans_quant_param(self.scale) if self.scale.is_floating_point() else self.scale
         )
-        names = (
-            "groups",
-            "offset_x",
-            "round_mode",
-            "output_dtype",
-            "bias",
-            "offset",
-            "input_dtype",
-            "weight_dtype",
+        windows = self._windows_of(quant_conv2d_input)
+        biases = [None] * self.groups if self.bias is None else self.bias.chunk(self.groups)
+        groups = (
+            windows.chunk(self.groups, 3),
+            self.weight.chunk(self.groups),
+            scale.chunk(self.groups),
+            biases,
         )
-        options = {name: getattr(self, name) for name in names}
-        window = self.stride, self.padding, self.dilation
-        return torch.ops.npu.npu_quant_conv2d(quant_conv2d_input, self.weight, scale, *window, **options)
+        products = [
+            torch.ops.npu.npu_quant_matmul(
+                x.flatten(3).flatten(0, 2), weight.flatten(1).T, scales, bias=bias, output_dtype=torch.float16
+            )
+            for x, weight, scales, bias in zip(*groups, strict=True)
+        ]
+        return torch.cat(products, 1).unflatten(0, windows.shape[:3]).movedim(3, 1).contiguous()
+
+    def _windows_of(self, images: Tensor) -> Tensor:
+        """As [batch, row, column, channel, window's row, window's column]."""
+        rows, columns = self.padding
+        windows = torch.nn.functional.pad(images, (columns, columns, rows, rows))
+        for axis, size, step, gap in zip((2, 3), self.kernel_size, self.stride, self.dilation, strict=True):
+            windows = windows.unfold(axis, (size - 1) * gap + 1, step)[..., ::gap]
+        return windows.movedim(1, 3)
