@@ -271,7 +271,8 @@ std::pair<Tensor, Tensor> unpacked_tokens(const NpuKvQuantSparseFlashAttention& 
   const Tensor scales = bytes_as(end_of_rope, key.size(1), at::kFloat).repeat_interleave(a.tile_size, 1);
   const Dtype& dtype = codes::held_by("key", key, a.key_dtype);
   const auto latent = [&](const Tensor& tokens) {
-    return codes::decode(tokens.narrow(1, 0, width), dtype) * scales;
+    // A card multiplies matrices in the query's dtype.
+    return as_float((codes::decode(tokens.narrow(1, 0, width), dtype) * scales).to(a.query.scalar_type()));
   };
   return {at::cat({latent(key), bytes_as(width, end_of_rope, a.query.scalar_type())}, 1),
           latent(keys_of(batch, a.value, sequence))};

@@ -250,6 +250,19 @@ class TestSparse:
                 assert_near(actual, wanted)
 
 
+def test_sparse_attention_rounds_dequantized_keys_to_the_dtype_of_the_query():
+    # The two scales differ by less than bfloat16 holds, so the keys tie and their values are averaged.
+    codes, rope = torch.ones(1, 2, 1, 128).char(), torch.zeros(1, 2, 1, 64).bfloat16()
+    scales = torch.tensor([1, 1.002]).view(1, 2, 1, 1)
+    key = torch.cat([codes, rope.view(torch.int8), scales.view(torch.int8)], 3)
+    value = codes * torch.tensor([2, 4]).char().view(1, 2, 1, 1)
+    query, picked = torch.full((1, 1, 1, 192), 64.0).bfloat16(), torch.arange(2).int().view(1, 1, 1, 2)
+    found = torch_npu.npu_kv_quant_sparse_flash_attention(
+        *on_npu([query, key, value, picked]), 1.0, 2, 2, attention_mode=2
+    )
+    assert found.cpu().unique().tolist() == [3]
+
+
 def test_sparse_attention_over_hifloat8():
     codes, rope, scale = (
         torch.randint(-8, 9, (1, 6, 1, 128)),
