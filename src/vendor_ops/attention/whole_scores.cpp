@@ -153,20 +153,25 @@ const Define<NpuFusedFloydAttentionBackward> kPairAttentionBackward({
 
 // Each step has the inputs' dtype, since the call returns them all.
 Tensors attend_with_projections(const NpuMultiHeadAttention& a) {
+  // A card also takes float32 weights beside half-precision tokens.
+  const auto project = [](const Tensor& rows, const Tensor& weight, const Tensor& bias) {
+    return at::linear(rows, weight.to(rows.scalar_type()),
+                      bias.defined() ? bias.to(rows.scalar_type()) : bias);
+  };
   const auto heads_of = [&](const Tensor& rows, int64_t length) {
     return rows.view({-1, length, a.attn_head_num, a.attn_dim_per_head}).transpose(1, 2).contiguous();
   };
   const Tensor query = heads_of(
-      at::linear(a.query, a.query_weight, a.query_bias) * (1 / std::sqrt(a.attn_dim_per_head)), a.tgt_len);
-  const Tensor key = heads_of(at::linear(a.key, a.key_weight, a.key_bias), a.src_len);
-  const Tensor value = heads_of(at::linear(a.value, a.value_weight, a.value_bias), a.src_len);
+      project(a.query, a.query_weight, a.query_bias) * (1 / std::sqrt(a.attn_dim_per_head)), a.tgt_len);
+  const Tensor key = heads_of(project(a.key, a.key_weight, a.key_bias), a.src_len);
+  const Tensor value = heads_of(project(a.value, a.value_weight, a.value_bias), a.src_len);
   const Tensor weights = (query.matmul(key.mT()) + a.attn_mask.detach())
                              .softmax(-1, a.softmax_use_float ? at::kFloat : query.scalar_type());
   const Values dropped = a.call.call(
       a.dropout_mask.defined() ? "npu::npu_dropout_do_mask" : "npu::_npu_dropout",
       {{"input", weights.to(query.scalar_type())}, {"mask", a.dropout_mask}, {"p", a.dropout_prob}});
   const Tensor context = dropped[0].toTensor().matmul(value).transpose(1, 2).flatten(2).flatten(0, 1);
-  return {at::linear(context, a.out_proj_weight, a.out_proj_bias),
+  return {project(context, a.out_proj_weight, a.out_proj_bias),
           dropped[1].toTensor(),
           query.detach(),
           key.detach(),
@@ -179,10 +184,10 @@ Tensors attend_with_projections(const NpuMultiHeadAttention& a) {
 const Define<NpuMultiHeadAttention> kAttentionWithProjections({
     .contract =
         R"(query: float[batch*tgt_len, attn_head_num*attn_dim_per_head], key: query[batch*src_len, attn_head_num*attn_dim_per_head],
-        value: like(key), query_weight: query[attn_head_num*attn_dim_per_head, attn_head_num*attn_dim_per_head],
+        value: like(key), query_weight: float[attn_head_num*attn_dim_per_head, attn_head_num*attn_dim_per_head],
         key_weight: like(query_weight), value_weight: like(query_weight), out_proj_weight: like(query_weight),
-        query_bias: query[attn_head_num*attn_dim_per_head], key_bias: query[attn_head_num*attn_dim_per_head],
-        value_bias: query[attn_head_num*attn_dim_per_head], out_proj_bias: query[attn_head_num*attn_dim_per_head], attn_mask: query)",
+        query_bias: float[attn_head_num*attn_dim_per_head], key_bias: float[attn_head_num*attn_dim_per_head],
+        value_bias: float[attn_head_num*attn_dim_per_head], out_proj_bias: float[attn_head_num*attn_dim_per_head], attn_mask: query)",
     .check =
         [](const auto& a, Sizes& sizes) {
           ANYPU_EXPECT(a.query.sym_numel() > 0 && a.key.sym_numel() > 0, "query and key cannot be empty");

@@ -300,6 +300,9 @@ def test_multihead_attention_takes_pytorchs_weights(monkeypatch):
         ours.multi_attn(x.flatten(0, 1).npu(), rows, rows, mask, 2, 16), attend(x.npu(), memory.npu())
     )
 
+    half = ours.multi_attn(x.flatten(0, 1).half().npu(), rows.half(), rows.half(), mask.half(), 2, 16)
+    torch.testing.assert_close(half.float(), attend(x.npu(), memory.npu()), atol=0.01, rtol=0.01)
+
     ours.batch_size = 2
     assert torch.equal(ours.transpose_for_scores(rows)[1, 1], rows[32:, 16:])
     ours.prepare_for_onnx_export_(), ours.prepare_for_tpu_()

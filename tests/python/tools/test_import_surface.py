@@ -49,6 +49,14 @@ def test_other_paths_lead_to_the_same_objects():
     assert torch.qint8 in torch_npu.unsupported_dtype and torch.int8 not in torch_npu.unsupported_dtype
 
 
+def test_torchair_is_also_where_the_vendors_wheel_has_it():
+    from torch_npu.dynamo.torchair.configs.compiler_config import CompilerConfig
+
+    import torchair
+
+    assert torch_npu.dynamo.torchair is torchair and CompilerConfig is torchair.CompilerConfig
+
+
 def test_dir_lists_the_operators():
     listed = dir(torch_npu)
     assert {"npu_rms_norm", "_npu_paged_attention", "contrib", "hifloat8", "npu"} <= set(listed)
@@ -73,7 +81,8 @@ def test_torchscript_knows_every_operator():
 def test_switching_on_leaves_the_larger_packages_unloaded():
     code = "import sys, torch; print(*sys.modules)"
     assert not re.search(
-        r"torch_npu\.(contrib|testing|jit|npu\.npugraph_ex)|flop_counter|cpp_extension", run_on(code).stdout
+        r"torch_npu\.(contrib|dynamo|testing|jit|npu\.npugraph_ex)|flop_counter|cpp_extension",
+        run_on(code).stdout,
     )
 
 

@@ -121,6 +121,7 @@ def test_formats_as_operators():
         others = [
             torch.ops.npu._npu_format_cast(x, 29),
             torch.ops.npu._npu_format_cast.aclnn(x, 29, 6),
+            torch.ops.npu._npu_format_cast.input_dtype(x, 29, 6, 6),
             torch.ops.npu.npu_format_cast.Tensor(x, tiled),
         ]
         others += [

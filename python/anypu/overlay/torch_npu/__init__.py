@@ -63,7 +63,7 @@ __all__ += [name for name in _operators.names() if name not in __all__]
 # The vendor has PyTorch refuse to move storages of these.
 unsupported_dtype = [_torch.quint8, _torch.quint4x2, _torch.quint2x4, _torch.qint32, _torch.qint8]
 ParallelStore = distributed.ParallelStore
-_LAZY_MODULES = ("_afd", "asd", "contrib")
+_LAZY_MODULES = ("_afd", "asd", "contrib", "dynamo")
 
 
 def __getattr__(name: str) -> _Any:
