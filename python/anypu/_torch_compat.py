@@ -1,5 +1,6 @@
 """Differences between PyTorch's releases, in Python. Those in C++ are in src/torch_compat."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,18 @@ HAS_PRECISION_SWITCHES = RELEASE >= (2, 9)
 KERNEL_CALL_WRITER = "_generate_kernel_call_helper" if RELEASE >= (2, 8) else "generate_kernel_call"
 
 
+@functools.cache
+def _fragment_of(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "FRAGMENT")
+
+
 def register_fake_over_meta(name: str, rule: Callable[..., Any]) -> None:
     """Gives fake tensors a rule for an operator that has a Meta kernel already."""
+    # Not through register_fake, which searches every loaded module for its caller, and so slows the import.
+    holder: Any = torch._library.simple_registry.singleton.find(name).fake_impl
     if RELEASE >= (2, 8):
-        torch.library.register_fake(name, rule, allow_override=True)
+        holder.register(rule, __file__, _fragment_of(name.partition("::")[0]), allow_override=True)
     else:
-        holder: Any = torch._library.simple_registry.singleton.find(name).fake_impl
         holder.kernel = torch._library.utils.Kernel(rule, __file__)
 
 

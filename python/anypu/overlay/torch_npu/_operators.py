@@ -20,9 +20,9 @@ _PRIVATE_IN_ATB_MODULE = (
 
 def names(namespace: str = "npu") -> list[str]:
     """The operators that are defined now."""
-    qualified = (name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
     prefix = f"{namespace}::"
-    return sorted({name.removeprefix(prefix) for name in qualified if name.startswith(prefix)})
+    overloads = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith(prefix)]
+    return sorted({name.removeprefix(prefix).partition(".")[0] for name in overloads})
 
 
 def is_in_atb_module(name: str) -> bool:
