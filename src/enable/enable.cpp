@@ -127,6 +127,7 @@ constexpr auto kSteps = std::to_array<void (*)()>({
     register_copies,
     register_accelerator_ops,
     register_scaled_products,
+    register_card_forms,
     register_rnn_cells,
     register_sync_batch_norm,
     register_autocast,

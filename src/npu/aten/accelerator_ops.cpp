@@ -1,7 +1,6 @@
 // Operators that behave differently on accelerators than on the CPU, composed from ones that the CPU has.
 
 #include <ATen/ScalarOps.h>
-#include <ATen/native/Resize.h>
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/arange.h>
@@ -11,23 +10,15 @@
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/searchsorted.h>
 
+#include "npu/aten/composing.h"
 #include "npu/aten/registration.h"
 #include "npu/handles.h"
 #include "npu/kernels/library.h"
-#include "npu/planner/run_operator.h"
 
 namespace anypu::npu {
 namespace {
 
 using at::Tensor;
-
-// Runs the executor's kernel for the operator, which the dispatcher would no longer reach.
-template <typename... Arguments>
-Tensor run_plain_kernel(const char* name, const char* overload, Arguments&&... arguments) {
-  torch::jit::Stack stack{c10::IValue(std::forward<Arguments>(arguments))...};
-  run_operator(operator_info(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload)), stack);
-  return stack[0].toTensor();
-}
 
 // The CPU's kernel takes no generator, so it would draw from the CPU's.
 std::tuple<Tensor, Tensor> dropout(const Tensor& input, double probability, std::optional<bool> train) {
@@ -93,22 +84,6 @@ Tensor baddbmm_as(const Tensor& self, const Tensor& a, const Tensor& b, at::Scal
                   const at::Scalar& beta, const at::Scalar& alpha) {
   return at::baddbmm(self.to(dtype), widen(a, a, dtype), widen(b, a, dtype), beta, alpha);
 }
-
-// Makes the `out=` form of a function whose last argument is then the output.
-template <auto Function>
-struct IntoOut;
-template <typename... Arguments, Tensor (*Function)(Arguments...)>
-struct IntoOut<Function> {
-  static Tensor& call(Arguments... arguments, Tensor& out) {
-    const Tensor result = Function(arguments...);
-    TORCH_CHECK(out.scalar_type() == result.scalar_type(), "Expected out tensor to have dtype ",
-                result.dtype(), ", but got ", out.dtype(), " instead");
-    TORCH_CHECK(out.device() == result.device(), "Expected out tensor to have device ", result.device(),
-                ", but got ", out.device(), " instead");
-    at::native::resize_output(out, result.sizes());
-    return out.copy_(result);
-  }
-};
 
 template <auto Function>
 void fill_in_with_out(const std::string& name) {

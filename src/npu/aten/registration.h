@@ -11,6 +11,7 @@ void register_format_ops(int (*bits_of_dtype)(int64_t code));
 void register_copies();
 void register_accelerator_ops();
 void register_scaled_products();
+void register_card_forms();
 void register_rnn_cells();
 void register_sync_batch_norm();
 void register_autocast();

@@ -5,6 +5,7 @@
 #include <ATen/ops/var_mean.h>
 #include <ATen/ops/where.h>
 
+#include "npu/aten/composing.h"
 #include "npu/aten/registration.h"
 #include "npu/kernels/library.h"
 
@@ -120,6 +121,7 @@ void register_sync_batch_norm() {
       .impl("batch_norm_stats", TORCH_FN(batch_stats))
       .impl("batch_norm_gather_stats_with_counts", TORCH_FN(merge_batch_stats))
       .impl("batch_norm_elemt", TORCH_FN(normalize_batch))
+      .impl("batch_norm_elemt.out", TORCH_FN(IntoOut<normalize_batch>::call))
       .impl("batch_norm_backward_reduce", TORCH_FN(sum_batch_gradients))
       .impl("batch_norm_backward_elemt", TORCH_FN(batch_input_gradient));
 }

@@ -21,6 +21,8 @@ constexpr std::string_view kWidenedPlainly =
     "fractional_max_pool3d fractional_max_pool2d_backward fractional_max_pool3d_backward grid_sampler_2d "
     "grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward _upsample_bilinear2d_aa "
     "_upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward "
+    "upsample_linear1d upsample_linear1d_backward upsample_bilinear2d upsample_bilinear2d_backward "
+    "upsample_trilinear3d upsample_trilinear3d_backward "
     // Scatters, and the gradients that are such.
     "index_add index_reduce scatter_add scatter_reduce _embedding_bag_backward _embedding_bag_dense_backward "
     "col2im unfold_backward reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward "
@@ -34,7 +36,7 @@ constexpr std::string_view kWidenedPlainly =
     "_cdist_forward _cdist_backward _euclidean_dist "
     // The rest.
     "logit_backward polygamma prod trace histc histogram linspace logspace linalg_matrix_exp "
-    "rrelu_with_noise";
+    "rrelu_with_noise _add_relu";
 
 std::map<std::string_view, Widening> list_widenings() {
   const Widening attention{.mixed = {"attn_mask", "logsumexp"}, .results = {"query", "float32"}};
@@ -45,6 +47,7 @@ std::map<std::string_view, Widening> list_widenings() {
   const Widening norm_backward{.mixed = {"weight", "bias", "mean", "rstd", "running_mean", "running_var",
                                          "save_mean", "save_invstd", "save_var"},
                                .results = {"input", "weight", "weight"}};
+  const Widening softmax{.only_between_dtypes = true};
   Widening batch_norm_backward = norm_backward;
   batch_norm_backward.left_narrow = {"input", "grad_out"};
   std::map<std::string_view, Widening> all{
@@ -63,6 +66,10 @@ std::map<std::string_view, Widening> list_widenings() {
       {"div", {.only_with = "rounding_mode"}},
       {"pow", {.only_with = "exponent"}},
       {"nll_loss_forward", {.only_with = "weight"}},
+      {"_softmax", softmax},
+      {"_log_softmax", softmax},
+      {"_softmax_backward_data", softmax},
+      {"_log_softmax_backward_data", softmax},
       {"linalg_qr", {.only_float16 = true}},
       {"_pdist_forward", {.only_float16 = true}},
       {"put", {.only_with = "accumulate"}},

@@ -22,6 +22,8 @@ struct Widening {
   std::vector<std::string_view> left_narrow;
   // Neither the CPU nor a card takes bfloat16.
   bool only_float16 = false;
+  // A softmax of half precision whose result is float32, or its gradient.
+  bool only_between_dtypes = false;
 };
 
 // By the name of an operator, such as "aten::index_add_". Null if its plain kernel is right.

@@ -38,11 +38,24 @@ std::optional<DispatchKey> composed_at(const c10::OperatorHandle& op, bool sanit
   return std::nullopt;
 }
 
+std::map<std::string, CompositeAdapter>& composite_adapters() {
+  static auto& all = *new std::map<std::string, CompositeAdapter>();
+  return all;
+}
+
+CompositeAdapter adapter_of(const c10::OperatorHandle& op) {
+  const auto found = composite_adapters().find(c10::toString(op.operator_name()));
+  return found == composite_adapters().end() ? nullptr : found->second;
+}
+
 class Observer final : public c10::OperatorKernel {
  public:
   Observer(const c10::OperatorHandle& op, std::optional<DispatchKey> composite,
            std::optional<OperatorRules> rules)
-      : name_(intern(c10::toString(op.operator_name()))), composite_(composite), rules_(std::move(rules)) {}
+      : name_(intern(c10::toString(op.operator_name()))),
+        composite_(composite),
+        adapter_(adapter_of(op)),
+        rules_(std::move(rules)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
@@ -62,6 +75,11 @@ class Observer final : public c10::OperatorKernel {
       return op.redispatchBoxed(
           keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect), stack);
     }
+    if (adapter_ == nullptr) return compose(op, stack);
+    adapter_(*stack, op.schema().arguments().size(), [&] { compose(op, stack); });
+  }
+
+  void compose(const c10::OperatorHandle& op, torch::jit::Stack* stack) const {
     const auto* python = c10::impl::PythonDispatcherTLS::get_state();
     if (python != nullptr && composite_ == DispatchKey::CompositeImplicitAutograd) {
       // Tracing prefers PyTorch's Python decompositions, which a back end without kernels still gets.
@@ -107,6 +125,7 @@ class Observer final : public c10::OperatorKernel {
 
   const char* name_;
   std::optional<DispatchKey> composite_;
+  CompositeAdapter adapter_;
   // Empty if only the sanitizer needs to see it.
   std::optional<OperatorRules> rules_;
 };
@@ -135,6 +154,8 @@ std::optional<OperatorRules> rules_to_observe(const c10::OperatorHandle& op, boo
 
 }  // namespace
 
+void adapt_composite(const char* name, CompositeAdapter adapter) { composite_adapters()[name] = adapter; }
+
 void observe_operators() {
   const bool sanitizes = runtime::Runtime::settings().sanitize;
   if (!checks_calls() && !sanitizes) return;
@@ -148,7 +169,8 @@ void observe_operators() {
     const std::optional<DispatchKey> composite = composed_at(*op, sanitizes);
     const bool is_implicit = composite == DispatchKey::CompositeImplicitAutograd;
     const std::optional<OperatorRules> rules = rules_to_observe(*op, is_implicit);
-    if (!rules && (!sanitizes || composite || touches_only_metadata(*op))) continue;
+    if (!rules && adapter_of(*op) == nullptr && (!sanitizes || composite || touches_only_metadata(*op)))
+      continue;
     if (!composite && op->hasKernelForDispatchKey(DispatchKey::BackendSelect)) {
       if (rules && !rules->rules.empty()) {
         TORCH_WARN(rules->rules[0]->row.origin(), " is not checked: ", name, " cannot be observed.");

@@ -178,3 +178,52 @@ def test_a_card_takes_int32_indices(name):
     x, labels = torch.randn(3, 5), torch.tensor([4, 0, 2])
     actual = result_and_gradient(x.npu(), labels.int().npu())
     torch.testing.assert_close(actual, result_and_gradient(x, labels), check_device=False)
+
+
+def test_dtypes_and_arguments_that_only_a_card_takes():
+    def same(actual, expected):
+        torch.testing.assert_close(actual, expected, check_device=False)
+
+    x, whole = torch.tensor([[2.0, 0], [1, 4]]), torch.tensor([-4, 1, 3]).int()
+    same(torch.addmv(x[0].half().npu(), x.npu(), x[1].npu()), x[0] + x @ x[1])
+    same(torch.inverse(x.half().npu()), x.inverse().half())
+    same(torch.inverse(x.half().npu(), out=t(0).half()), x.inverse().half())
+    same(x.npu().renorm(0, 0, 1), x / torch.tensor([[1], [2]]))
+    for in_place in (False, True):
+        same(F.hardsigmoid(whole.npu(), in_place), torch.tensor([0, 0, 1]).int())
+    image = x[None, None]
+    same(
+        torch._nnpack_spatial_convolution(image.npu(), image.npu(), None, [1, 0]),
+        F.conv2d(image, image, padding=(1, 0)),
+    )
+    draws = []
+    for dtype in (torch.int32, torch.float32):
+        torch.manual_seed(0)
+        draws.append(t(9, dtype=dtype).normal_(0, 50).int())
+    assert draws[0].any() and draws[0].equal(draws[1])
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.LSTM])
+def test_an_lstm_takes_float16_beside_float32_weights(kind):
+    if kind is nn.LSTMCell and "950" in torch.npu.get_device_name():
+        pytest.skip("this chip has no kernel for the cell")
+
+    def outcome(module, x):
+        state = x[None] if kind is nn.LSTM else x
+        if kind is nn.LSTM:
+            y = torch.lstm(x[None], (state, state), module._flat_weights, True, 1, 0, True, False, False)[0]
+        else:
+            y = module(x, (state, state))[0]
+        return y.float(), torch.autograd.grad(y.sum(), list(module.parameters()))
+
+    module, x = kind(4, 4), torch.randn(2, 4).half()
+    expected = outcome(module, x.float())
+    torch.testing.assert_close(
+        outcome(module.npu(), x.npu()), expected, check_device=False, rtol=0.01, atol=0.01
+    )
+
+
+def test_a_synchronized_norm_fills_out():
+    out = t(0)
+    torch.batch_norm_elemt(t(2, 1), t(1) * 3, t(1), t(1) / 2, t(1) * 4, 0.0, out=out)
+    assert out.tolist() == [[7], [7]]

@@ -361,3 +361,33 @@ def test_wide_copies_are_not_device_memory(dtype):
         result = call()
         torch.npu.synchronize()
         assert torch.npu.memory_stats()["requested_bytes.all.allocated"] - before == result.nbytes
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+@pytest.mark.parametrize(("mode", "rank"), [("linear", 1), ("bilinear", 2), ("trilinear", 3)])
+def test_interpolation_rounds_once(mode, rank, dtype):
+    def outcome(x):
+        y = F.interpolate(x.requires_grad_(), [11] * rank, mode=mode)
+        return y.to(dtype), torch.autograd.grad(y, x, torch.ones_like(y))[0].to(dtype)
+
+    x = torch.randn(1, 2, *[7] * rank).to(dtype)
+    torch.testing.assert_close(outcome(x.npu()), outcome(x.float()), check_device=False, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("softmax", [torch._softmax, torch._log_softmax])
+def test_a_softmax_from_half_to_float(softmax):
+    def outcome(x, widens):
+        y = softmax(x.requires_grad_(), 1, widens)
+        return y, torch.autograd.grad(y.square().sum(), x)[0].half()
+
+    x = torch.randn(3, 5).half()
+    for _ in range(4):  # Later calls take the `out=` form.
+        torch.testing.assert_close(outcome(x.npu(), True), outcome(x.float(), False), check_device=False)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_a_fused_addition_and_relu(dtype):
+    x, y = torch.randn(2, 9).to(dtype)
+    assert (
+        torch._add_relu(x.npu(), y.npu(), alpha=3).cpu().equal((x.float() + 3 * y.float()).relu().to(dtype))
+    )

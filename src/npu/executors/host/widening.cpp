@@ -1,6 +1,7 @@
 #include "npu/executors/host/widening.h"
 
 #include <algorithm>
+#include <utility>
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
@@ -151,6 +152,28 @@ at::ScalarType dtype_of_result(const Widening& rule, size_t result, const c10::F
   return has_own_floats(model) ? model.toTensor().scalar_type() : half;
 }
 
+bool call_softmax_between_dtypes(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const at::Tensor first = stack[0].toTensor();
+  const bool is_forward = stack[2].isBool();
+  if (is_forward ? !stack[2].toBool() || !is_half(first.scalar_type())
+                 : first.scalar_type() != at::kFloat || stack[3].toScalarType() != at::kHalf)
+    return false;
+  at::Tensor out;
+  if (is_forward) {
+    stack[0] = widened(first);
+    stack[2] = false;
+  } else {
+    stack[3] = at::kFloat;
+    if (stack.size() > 4) out = std::exchange(stack[4], first.new_empty({0})).toTensor();
+  }
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  if (is_forward) return true;
+  const at::Tensor wide = stack[0].toTensor();
+  if (out.defined()) at::native::resize_output(out, wide.sizes());
+  stack[0] = out.defined() ? out.copy_(wide) : wide.to(at::kHalf);
+  return true;
+}
+
 }  // namespace
 
 at::Tensor widened(const at::Tensor& tensor) {
@@ -164,6 +187,7 @@ at::Tensor widened(const at::Tensor& tensor) {
 
 bool call_widened(const OperatorInfo& info, const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const Widening& rule = *info.widening;
+  if (rule.only_between_dtypes) return call_softmax_between_dtypes(op, stack);
   const c10::FunctionSchema& schema = op.schema();
   const std::optional<at::ScalarType> half = common_half_type(rule, schema, stack);
   if (!half || !is_needed(rule, schema, stack, *half)) return false;

@@ -3,9 +3,10 @@ import torch
 from fused.calls import ones, ops, with_value
 
 OPTIONS = {
-    **dict.fromkeys(
-        ["npu::_npu_dropout", "npu::npu_dropout_do_mask", "npu::npu_dropout_backward"], {"p": 0.25}
-    ),
+    **{
+        f"npu::{name}": {"p": 0.25}
+        for name in ("_npu_dropout", "npu_dropout_do_mask", "npu_dropout_backward")
+    },
     "npu::npu_max.dim": {"dim": 1},
     "npu::npu_min.dim": {"dim": 1},
 }
