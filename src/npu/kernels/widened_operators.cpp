@@ -30,7 +30,7 @@ constexpr std::string_view kWidenedPlainly =
     // Losses and distances.
     "binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits mse_loss "
     "mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward "
-    "soft_margin_loss "
+    "soft_margin_loss nll_loss_forward "
     "soft_margin_loss_backward nll_loss2d_forward _ctc_loss _ctc_loss_backward "
     "multilabel_margin_loss_forward multi_margin_loss multi_margin_loss_backward "
     "_cdist_forward _cdist_backward _euclidean_dist "
@@ -65,7 +65,6 @@ std::map<std::string_view, Widening> list_widenings() {
       {"_index_put_impl", {.only_with = "accumulate"}},
       {"div", {.only_with = "rounding_mode"}},
       {"pow", {.only_with = "exponent"}},
-      {"nll_loss_forward", {.only_with = "weight"}},
       {"_softmax", softmax},
       {"_log_softmax", softmax},
       {"_softmax_backward_data", softmax},

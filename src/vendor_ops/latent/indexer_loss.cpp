@@ -92,9 +92,9 @@ struct IndexScores {
   Tensor by_head, total;
 };
 
+// In sparse mode 3, `pre_tokens` and `next_tokens` have no effect.
 #define ANYPU_INDEX                                                                                      \
-  "layout = 'BSND'|'TND'|None, sparse_mode = 3|None, unsupported('the kernel has no band': pre_tokens, " \
-  "next_tokens),"                                                                                        \
+  "layout = 'BSND'|'TND'|None, sparse_mode = 3|None,"                                                    \
   "query_index: float16|bfloat16[+queries, index_heads, index_width], key_index: query_index[+keys, 1, " \
   "index_width],"                                                                                        \
   "weights: query_index|float32[*queries, index_heads]"
@@ -182,8 +182,10 @@ Tensors index_loss(const Arguments& a) {
       found = scores.total.softmax(1).masked_fill_(hidden, 0);
     }
     loss.add_((wanted * (wanted.clamp_min(kLeastShare).log_() - found.clamp_min(kLeastShare).log_())).sum());
-    const Tensor dtotal = (found - wanted).unsqueeze(1),
-                 dproducts = dtotal * scores.weights * (scores.by_head > 0);
+    const Tensor dtotal = (found - wanted).unsqueeze(1);
+    // A card multiplies matrices in the inputs' dtype.
+    const Tensor dproducts =
+        as_float((dtotal * scores.weights * (scores.by_head > 0)).to(a.query_index.scalar_type()));
     run.queries_in(dweights).copy_((dtotal * scores.by_head).sum(2));
     run.queries_in(dquery).copy_(dproducts.matmul(scores.key));
     run.keys_in(dkey).squeeze(1).addmm_(dproducts.flatten(0, 1).t(), scores.query.flatten(0, 1));
@@ -191,12 +193,12 @@ Tensors index_loss(const Arguments& a) {
   return {dquery, dkey, dweights, loss};
 }
 
-#define ANYPU_INDEX_LOSS(own)                                                                          \
-  ANYPU_INDEX                                                                                          \
-      ", query: query_index[*queries, heads, width], key: query[*keys, key_heads, width],"             \
-      "query_rope: query[*queries, heads, rope_width], key_rope: query[*keys, key_heads, rope_width]," \
-      "softmax_max: float, softmax_sum: float32," own                                                  \
-      "-> like(query_index), like(key_index), like(weights), float32[1]"
+#define ANYPU_INDEX_LOSS(own)                                                                      \
+  ANYPU_INDEX                                                                                      \
+  ", query: query_index[*queries, heads, width], key: query[*keys, key_heads, width],"             \
+  "query_rope: query[*queries, heads, rope_width], key_rope: query[*keys, key_heads, rope_width]," \
+  "softmax_max: float, softmax_sum: float32," own                                                  \
+  "-> like(query_index), like(key_index), like(weights), float32[1]"
 
 const Define<NpuDenseLightningIndexerGradKlLoss> kDenseIndexLoss({
     .contract = ANYPU_INDEX_LOSS("softmax_max_index: float32, softmax_sum_index: float32"),

@@ -391,3 +391,10 @@ def test_a_fused_addition_and_relu(dtype):
     assert (
         torch._add_relu(x.npu(), y.npu(), alpha=3).cpu().equal((x.float() + 3 * y.float()).relu().to(dtype))
     )
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_a_likelihood_without_weights_is_summed_in_float32(dtype):
+    x, labels = torch.randn(4000, 1).to(dtype), torch.zeros(4000).long()
+    found = F.nll_loss(x.npu(), labels.npu(), reduction="sum")
+    assert found.cpu() == F.nll_loss(x.float(), labels, reduction="sum").to(dtype)

@@ -48,7 +48,7 @@ def test_the_loss_and_its_gradients(layout, sparse):
     def arranged(*tensors):
         return on_npu([x.detach() if layout == "TND" else x.detach().unflatten(0, (2, -1)) for x in tensors])
 
-    options = {"layout": layout}
+    options = {"layout": layout, "pre_tokens": 2}
     if layout == "TND":
         options |= {"actual_seq_qlen": [70, 73], "actual_seq_klen": [75, 84]}
     given = arranged(q[..., :8], k[..., :8], *index)
