@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import inspect
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -80,7 +81,9 @@ def _complete(group: dist.ProcessGroup, ours: dict[str, Any]) -> None:
     slots = dist.ProcessGroup.BackendType
     for device_type, backend in list(ours.items())[1:]:
         group._register_backend(torch.device(device_type), slots.UNDEFINED, backend)
-    has_gloo = any(_is_gloo(group._get_backend(device)) for device in group._device_types)
+    # transfer_to_npu would ask Gloo's group for npu in the place of cuda.
+    backend_for = inspect.unwrap(dist.ProcessGroup._get_backend)
+    has_gloo = any(_is_gloo(backend_for(group, device)) for device in group._device_types)
     if has_gloo and group.name() == "undefined":
         group._set_default_backend(slots.GLOO)
     elif ours and not has_gloo and group.name() != "nccl":

@@ -12,7 +12,7 @@ COMMON = """
     --max-position-embeddings 64 --position-embedding-type rope --normalization RMSNorm --swiglu
     --disable-bias-linear --untie-embeddings-and-output-weights --attention-dropout 0 --hidden-dropout 0
     --init-method-std 0.08 --bf16 --micro-batch-size 1 --global-batch-size 4 --lr 1e-3 --lr-decay-style constant
-    --mock-data --tokenizer-type NullTokenizer --vocab-size 255 --num-workers 0 --eval-iters 0
+    --mock-data --tokenizer-type NullTokenizer --vocab-size 4351 --num-workers 0 --eval-iters 0
     --eval-interval 1000 --log-interval 1 --no-masked-softmax-fusion --ckpt-format torch_dist
 """
 EXPERTS = """

@@ -47,7 +47,7 @@ def train(folder, ranks, command, *, paths, expect=(), **variables):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
     text = log.read_text()
-    assert status == 0, f"{text[-6000:]}\nAll of it is in {log}"
+    assert status == 0, f"{text[-3000:]}\nAll of it is in {log}"
     steps = re.findall(r"iteration +\d+/.*?\| (?:lm )?loss: (\S+) \|.*?grad norm: (\S+) \|", text)
     return Curve([float(loss) for loss, _ in steps], [float(norm) for _, norm in steps])
 

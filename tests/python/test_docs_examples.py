@@ -14,9 +14,9 @@ from support import ANYPU, ROOT, run
 
 # test_tutorial.py runs this page, and so what other pages repeat from it.
 TUTORIAL = ROOT / "docs" / "tutorial.md"
-# Its commands need the environment of `make vllm`, whose tests do as they do.
-VLLM = ROOT / "docs" / "vllm.md"
-PAGES = [ROOT / "README.md", *sorted(set((ROOT / "docs").glob("*.md")) - {VLLM})]
+# Their commands need the environments of `make vllm` and `make mindspeed`, whose tests do as they do.
+ELSEWHERE = {ROOT / "docs" / "vllm.md", ROOT / "docs" / "mindspeed.md"}
+PAGES = [ROOT / "README.md", *sorted(set((ROOT / "docs").glob("*.md")) - ELSEWHERE)]
 BLOCKS = {
     f"{page.stem}-{index}": block
     for page in PAGES

@@ -27,6 +27,7 @@ CUDA_SCRIPT = """
     assert loss.is_cuda and loss.item() < 0.3 and torch.cuda.max_memory_allocated("cuda") > 0
     with torch.device("cuda"):
         assert torch.ones(1).device == loss.device
+    dist.all_reduce(torch.ones(1), group=dist.new_group(backend="gloo"))
     group = dist.new_group(backend="nccl", pg_options=dist.ProcessGroupNCCL.Options())
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         dist.all_reduce(x, group=group)
