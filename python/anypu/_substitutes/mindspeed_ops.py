@@ -3,6 +3,7 @@
 Its extensions call the kernels that torch_npu's operators call, so each function only passes arguments on.
 """
 
+import os
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -105,6 +106,8 @@ _EXTENSIONS: dict[str, dict[str, Callable[..., Any]]] = {
 def supply(builder: ModuleType) -> None:
     """Other extensions go to the compiler, which builds those that need no toolkit."""
     compile_extension = builder.load
+    # Some builders look for a further part of the toolkit before they load.
+    os.environ.setdefault("ATB_HOME_PATH", os.environ["ASCEND_HOME_PATH"])
 
     def load(name: str, **options: Any) -> Any:
         if name not in _EXTENSIONS:
