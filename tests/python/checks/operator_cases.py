@@ -177,6 +177,12 @@ def test_with_online_compilation_the_prebuilt_kernels_rules_are_only_doubts():
         torch.npu.set_compile_mode(jit_compile=False)
 
 
+@pytest.mark.skipif(SERIES not in ("A2", "A3"), reason="the vendor's test is not known to run there")
+def test_wide_unsigned_integers_are_zeroed():
+    for dtype in (torch.uint32, torch.uint64):
+        assert torch.zeros_like(t(2, dtype=dtype)).tolist() == [0, 0]
+
+
 def test_a_remembered_call_never_hides_a_refused_one():
     generator = random.Random(0)
     for _ in range(300):
