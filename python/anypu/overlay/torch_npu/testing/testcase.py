@@ -154,7 +154,7 @@ class TestCase(expecttest.TestCase):
         extents = torch.tensor(size[:sparse_dim]).reshape(sparse_dim, 1)
         indices = (torch.rand(sparse_dim, nnz) * extents).long().repeat(1, 1 + is_uncoalesced)
         values = torch.randn(indices.size(1), *size[sparse_dim:])
-        tensor = torch.sparse_coo_tensor(indices.to(device), values.to(device), size)
+        tensor = torch.sparse_coo_tensor(indices.to(device), values.to(device), list(size))
         tensor = tensor if is_uncoalesced else tensor.coalesce()
         return tensor, tensor._indices().clone(), tensor._values().clone()
 

@@ -9,6 +9,9 @@ from ... import npu
 class Prefetcher:
     """Copies a loader's next input and target on a side stream. After the last, `next` gives two Nones."""
 
+    next_input: Any
+    next_target: Any
+
     def __init__(self, loader: Iterable[Any], stream: torch.Stream | None = None) -> None:
         self.loader = iter(loader)
         self.stream = npu.Stream() if stream is None else stream
