@@ -30,6 +30,8 @@ struct Options {
   std::optional<std::string> fail_on;
   // An earlier .json report, whose findings pass.
   std::optional<std::string> baseline;
+  // Runs at full size without computing, and tells at exit whether the program fits.
+  std::optional<bool> dry_run;
 };
 
 // Makes `npu` PyTorch's accelerator for the rest of the process. It starts no thread and takes no device

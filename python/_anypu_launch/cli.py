@@ -11,9 +11,9 @@ from typing import NoReturn
 
 import _anypu_launch._options as _options
 
-from . import run
+from . import dry_run, run
 from .environment import PACKAGE, devices_were_chosen, switch_on_variables
-from .expecting import run_expecting
+from .watching import run_watched
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,6 +42,10 @@ def _make_parser() -> _Parser:
     runner = commands.add_parser("run", help="run a command with the npu device on", allow_abbrev=False)
     _add_device_options(runner)
     runner.add_argument("--nproc", metavar="N", help="start N ranks with torchrun")
+    runner.add_argument("--world", metavar="N", help="in a dry run, play some of N ranks without the others")
+    runner.add_argument(
+        "--ranks", metavar="R[,R]", help="the ranks of --world to play, such as 0,511 (default: 0)"
+    )
     runner.add_argument(
         "--prefix-output", action="store_true", help="start each line of a rank with [rank N]"
     )
@@ -109,11 +113,16 @@ def _run(arguments: argparse.Namespace) -> int:
     )
     if arguments.prefix_output and ranks is None:
         raise ValueError("--prefix-output tells ranks apart, so it needs --nproc")
-    if ranks is not None and not devices_were_chosen():
-        os.environ["ANYPU_DEVICES"] = os.environ["_ANYPU_IMPLIED_DEVICES"] = str(ranks)
-    environment = os.environ | _variables(options)
-    if ranks is not None:
-        environment.setdefault("OMP_NUM_THREADS", str(run.threads_per_rank(ranks)))
+    world = dry_run.read_world(arguments.world, arguments.ranks)
+    is_dry = _options.Settings(options, "--").dry_run
+    if world and (ranks is not None or not is_dry):
+        raise ValueError("--world plays ranks whose peers do not run, so it needs --dry-run and no --nproc")
+    devices, processes = (dry_run.devices_for(world[0]), len(world[1])) if world else (ranks, ranks)
+    if devices is not None and not devices_were_chosen():
+        os.environ["ANYPU_DEVICES"] = os.environ["_ANYPU_IMPLIED_DEVICES"] = str(devices)
+    environment = os.environ | _variables(options) | (dry_run.world_variables(*world) if world else {})
+    if processes is not None:
+        environment.setdefault("OMP_NUM_THREADS", str(run.threads_per_rank(processes)))
     if arguments.prefix_output:
         environment["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"] = "[rank ${rank}] "
 
@@ -121,14 +130,16 @@ def _run(arguments: argparse.Namespace) -> int:
     if not command:
         raise ValueError("run needs a command, as in: anypu run train.py")
     program = run.resolve(command, ranks, arguments.is_module, arguments.prefix_output)
+    if world:
+        program = [sys.executable, "-m", "_anypu_launch.dry_run", *program]
     # If no process of this run uses the device, an earlier run's findings must not pass for its own.
     os.environ["_ANYPU_RUN"] = environment["_ANYPU_RUN"]
     _options.Settings(options, "--").begin_reports()
     # Python ignores these two, and an ignored signal would stay ignored in the command.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    if expected:
-        return run_expecting(program, environment, expected)
+    if expected or is_dry:
+        return run_watched(program, environment, expected or [], is_dry)
     # Replacing this process is what lets exit status and signals pass through.
     os.execve(program[0], program, environment)
 

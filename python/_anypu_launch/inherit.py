@@ -9,6 +9,9 @@ import sys
 OVERLAY = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(__file__))), "anypu", "overlay")
 # The folder in which a rank of `--nproc` leaves the traceback that it ended with, under its process's number.
 ENDINGS_VARIABLE = "_ANYPU_ENDINGS"
+# The folder in which the processes of a dry run leave their figures, and when that run began, in nanoseconds.
+FITS_VARIABLE = "_ANYPU_FITS"
+DRY_START_VARIABLE = "_ANYPU_DRY_START"
 
 
 def join_run() -> None:

@@ -14,6 +14,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("anypu")
     group.addoption("--npu", metavar="N", help="switch on N npu devices before any conftest.py is imported")
     group.addoption("--npu-sanitize", action="store_true", help="fail the tests that have a stream race")
+    group.addoption("--npu-dry-run", action="store_true", help="run the tests at full size without computing")
     group.addoption(
         "--npu-fail-on",
         metavar="LEVEL[,LEVEL]",
@@ -29,7 +30,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _is_asked(options: argparse.Namespace) -> bool:
-    return options.npu is not None or any([options.npu_sanitize, options.npu_fail_on, options.npu_expect])
+    others = [options.npu_sanitize, options.npu_dry_run, options.npu_fail_on, options.npu_expect]
+    return options.npu is not None or any(others)
 
 
 def _count_calls(config: pytest.Config) -> None:
@@ -48,7 +50,12 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
     try:
         levels = None if given.npu_fail_on is None else ",".join(given.npu_fail_on)
-        anypu.npu.enable(devices=given.npu, sanitize=given.npu_sanitize or None, fail_on=levels)
+        anypu.npu.enable(
+            devices=given.npu,
+            sanitize=given.npu_sanitize or None,
+            fail_on=levels,
+            dry_run=given.npu_dry_run or None,
+        )
     except (ValueError, RuntimeError) as error:
         raise pytest.UsageError(f"--npu: {error}") from error
     device_errors.watch()

@@ -1,11 +1,11 @@
 // Memory snapshots, as the dictionaries that PyTorch's viewer reads.
 
+#include "bindings/python_traceback.h"
 #include "bindings/submodule.h"
 #include "npu/device/allocator.h"
 #include "npu/device/sleep.h"
 #include "npu/device/start_checks.h"
 #include "npu/handles.h"
-#include "torch_compat/python_traceback.h"
 
 namespace anypu::bindings {
 namespace {
@@ -81,10 +81,6 @@ py::dict snapshot_of_all_devices() {
   }
   filler.fill();
   return py::dict("segments"_a = segments, "device_traces"_a = traces, "external_annotations"_a = py::list());
-}
-
-std::shared_ptr<void> python_traceback() {
-  return torch::CapturedTraceback::gather(/*python=*/true, /*script=*/true, /*cpp=*/false);
 }
 
 template <typename Change>

@@ -62,6 +62,7 @@ void Communicator::barrier() {
 }
 
 void Communicator::broadcast(Block data, DataType type, int root) {
+  if (played_) return played_->broadcast(data, type, root);
   check_root(root);
   steps_.begin({.count = data.count, .root = root, .operation = Operation::kBroadcast, .type = type});
   const size_t chunk = group_.layout().payload_bytes();
@@ -77,10 +78,12 @@ void Communicator::broadcast(Block data, DataType type, int root) {
 }
 
 void Communicator::all_reduce(Block input, void* output, DataType type, Reduction reduction) {
+  if (played_) return played_->all_reduce(input, output, type, reduction);
   reduce_to(Steps::kEveryone, {input.count, 0, Operation::kAllReduce, type, reduction}, input, output);
 }
 
 void Communicator::reduce(Block input, void* output, DataType type, Reduction reduction, int root) {
+  if (played_) return root == played_->rank() ? played_->all_reduce(input, output, type, reduction) : void();
   check_root(root);
   reduce_to(root, {input.count, root, Operation::kReduce, type, reduction}, input, output);
 }
@@ -135,6 +138,7 @@ void Communicator::reduce_to(int reader, const CollectiveSignature& signature, B
 }
 
 void Communicator::all_gather(Block input, Blocks outputs, DataType type) {
+  if (played_) return PlayedPeers::all_gather(input, outputs, type);
   check_list(outputs);
   steps_.begin({.operation = Operation::kAllGather, .type = type},
                [&](int peer) { return PairCounts{input.count, outputs[peer].count}; });
@@ -154,6 +158,7 @@ void Communicator::all_gather(Block input, Blocks outputs, DataType type) {
 }
 
 void Communicator::reduce_scatter(Blocks inputs, Block output, DataType type, Reduction reduction) {
+  if (played_) return played_->reduce_scatter(inputs, output, type, reduction);
   check_list(inputs);
   const ReduceKernel kernel = require_kernel(type, reduction);
   steps_.begin({.operation = Operation::kReduceScatter, .type = type, .reduction = reduction},
@@ -171,10 +176,12 @@ void Communicator::reduce_scatter(Blocks inputs, Block output, DataType type, Re
 }
 
 void Communicator::all_to_all(Blocks inputs, Blocks outputs, DataType type) {
+  if (played_) return played_->all_to_all(inputs, outputs, type);
   exchange({.operation = Operation::kAllToAll, .type = type}, inputs, outputs);
 }
 
 void Communicator::gather(Block input, Blocks outputs, DataType type, int root) {
+  if (played_) return PlayedPeers::all_gather(input, outputs, type);
   check_root(root);
   const std::vector<Block> nothing(size_);
   std::vector<Block> inputs(size_);
@@ -184,6 +191,7 @@ void Communicator::gather(Block input, Blocks outputs, DataType type, int root) 
 }
 
 void Communicator::scatter(Blocks inputs, Block output, DataType type, int root) {
+  if (played_) return played_->scatter(inputs, output, type);
   check_root(root);
   const std::vector<Block> nothing(size_);
   std::vector<Block> outputs(size_);

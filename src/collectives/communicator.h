@@ -5,6 +5,7 @@
 
 #include "collectives/group.h"
 #include "collectives/mailbox.h"
+#include "collectives/played_peers.h"
 #include "collectives/reduce.h"
 #include "collectives/steps.h"
 
@@ -19,11 +20,17 @@ class Communicator {
 
   // Blocks until all ranks have joined.
   Communicator(Store& store, GroupOptions options);
+  // Makes a group of one stand for a larger one.
+  void play(PlayedPeers peers) { played_.emplace(std::move(peers)); }
+  const PlayedPeers* played_peers() const { return played_ ? &*played_ : nullptr; }
 
   Group& group() { return group_; }
   Mailbox& mailbox() { return mailbox_; }
   // For the collectives that follow.
-  void set_timeout(Timeout timeout) { steps_.set_timeout(timeout); }
+  void set_timeout(Timeout timeout) {
+    steps_.set_timeout(timeout);
+    if (played_) played_->set_timeout(timeout);
+  }
 
   void barrier();
   void broadcast(Block data, DataType type, int root);
@@ -61,6 +68,7 @@ class Communicator {
   const int rank_;
   const int size_;
   std::vector<const std::byte*> sources_;
+  std::optional<PlayedPeers> played_;
 };
 
 }  // namespace anypu::collectives

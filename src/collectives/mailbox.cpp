@@ -156,6 +156,7 @@ void Mailbox::match(int peer, Arrival& arrival, const Handle& receiver) {
                   describe(expected));
   }
   receiver->senders_note_ = sent.note;
+  receiver->senders_mark_ = sent.mark;
   receiver->peer_ = peer;
   arrival.receiver = receiver;
 }

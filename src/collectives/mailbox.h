@@ -35,6 +35,9 @@ class Transfer {
   uint16_t note() const { return envelope_.note; }
   // For a receive that is done.
   uint16_t senders_note() const { return senders_note_; }
+  // Another such number.
+  void set_mark(uint8_t mark) { envelope_.mark = mark; }
+  uint8_t senders_mark() const { return senders_mark_; }
 
  private:
   friend class Mailbox;
@@ -42,6 +45,7 @@ class Transfer {
     uint64_t count;
     int32_t tag;
     DataType type;
+    uint8_t mark = 0;
     uint16_t note = 0;
   };
 
@@ -50,6 +54,7 @@ class Transfer {
   std::atomic<int> peer_;
   std::shared_ptr<void> owner_;
   uint16_t senders_note_ = 0;
+  uint8_t senders_mark_ = 0;
   bool is_send_ = false;
   bool announced_ = false;
   size_t sent_ = 0;

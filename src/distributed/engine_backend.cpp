@@ -4,6 +4,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "base/system.h"
+#include "distributed/dry_job.h"
+#include "npu/kernels/executor.h"
 
 namespace anypu::distributed {
 namespace {
@@ -183,12 +185,16 @@ WorkPtr EngineBackend::transfer(Job job, Tensors& tensors, std::optional<int> pe
                  " has no rank ", peer.value_or(0));
   const at::Tensor& tensor = tensors[0];
   rules_.check_buffer(job.name, tensor);
-  const collectives::Block block = job.type == c10d::OpType::SEND ? job.read(tensor) : job.write(tensor);
+  collectives::Block block = job.type == c10d::OpType::SEND ? job.read(tensor) : job.write(tensor);
   job.results = tensors;
   job.routine.timeout = timeout_;
+  job.peer = peer.value_or(-1);
+  if (CommunicatorPtr communicator = healthy_communicator(); communicator->played_peers() != nullptr)
+    return collect(run(std::move(communicator), std::move(job), /*blocking=*/false));
   // A transfer may outlive its Work. A device's memory is kept by its stream instead.
-  auto owner = std::make_shared<std::pair<c10::Storage, Staging>>(
-      tensor.is_cpu() ? tensor.storage() : c10::Storage(), job.routine.staging);
+  auto owner = std::make_shared<std::tuple<c10::Storage, Staging, std::vector<std::byte>>>(
+      tensor.is_cpu() ? tensor.storage() : c10::Storage(), job.routine.staging, std::vector<std::byte>());
+  if (!tensor.is_cpu() && npu::is_dry_run()) block = dry_message(job, block, std::get<2>(*owner));
   auto handle = std::make_shared<collectives::Transfer>(block, engine_type(tensor.scalar_type()),
                                                         peer.value_or(collectives::Transfer::kAnySource),
                                                         rules_.limits().tags ? tag : 0, std::move(owner));

@@ -209,7 +209,7 @@ WorkPtr EngineBackend::barrier(const c10d::BarrierOptions& opts) {
 WorkPtr EngineBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
   Job job = start("broadcast", OpType::BROADCAST);
   Operands operands(job, rules_, size_, only(rules_, job, tensors));
-  const int root = operands.root(opts.rootRank);
+  const int root = job.peer = operands.root(opts.rootRank);
   operands.then([data = operands.buffer(root == rank_ ? &Job::read : &Job::write, tensors[0]), root,
                  type = operands.type()](Communicator& engine) { engine.broadcast(data, type, root); });
   job.results = tensors;
@@ -300,7 +300,7 @@ WorkPtr EngineBackend::gather(TensorLists& outputs, Tensors& inputs, const c10d:
 WorkPtr EngineBackend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) {
   Job job = start("scatter", OpType::SCATTER);
   Operands operands(job, rules_, size_, only(rules_, job, outputs));
-  const int root = operands.root(opts.rootRank);
+  const int root = job.peer = operands.root(opts.rootRank);
   if (root == rank_) rules_.check_same_sizes(job.name, only(rules_, job, inputs), outputs[0]);
   operands.then([list = root == rank_ ? operands.list(&Job::read, only(rules_, job, inputs)) : Blocks(), root,
                  own = operands.buffer(&Job::write, outputs[0]),

@@ -15,6 +15,16 @@ void Routine::run(collectives::Communicator& communicator) const {
   staging.store();
 }
 
+npu::Accesses Job::accesses() const {
+  using Mode = npu::Access::Mode;
+  npu::Accesses all;
+  for (const Use& use : uses)
+    all.push_back(npu::Access::of(use.tensor, !use.writes ? Mode::kRead
+                                              : use.reads ? Mode::kUpdate
+                                                          : Mode::kWrite));
+  return all;
+}
+
 collectives::Block Job::use(const at::Tensor& tensor, bool reads, bool writes) {
   uses.push_back({tensor, reads, writes});
   const size_t count = tensor.nbytes() / size_of(engine_type(tensor.scalar_type()));

@@ -8,6 +8,7 @@
 #include "collectives/communicator.h"
 #include "distributed/rules.h"
 #include "distributed/staging.h"
+#include "npu/launch/access.h"
 
 namespace anypu::distributed {
 
@@ -37,8 +38,13 @@ class Job {
   collectives::Block write(const at::Tensor& tensor) { return use(tensor, false, true); }
   collectives::Block update(const at::Tensor& tensor) { return use(tensor, true, true); }
 
+  // For a job on the npu device.
+  npu::Accesses accesses() const;
+
   const char* name;
   c10d::OpType type;
+  // The root of a broadcast or a scatter, or the other end of a transfer.
+  int peer = -1;
   c10::SmallVector<Use, 2> uses;
   // What the call's Work and Future give.
   std::vector<at::Tensor> results;

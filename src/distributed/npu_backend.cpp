@@ -2,12 +2,14 @@
 
 #include <ATen/ops/empty.h>
 
+#include "distributed/dry_job.h"
 #include "distributed/named_groups.h"
 #include "distributed/registration.h"
 #include "distributed/transfer_work.h"
 #include "npu/findings/calls.h"
 #include "npu/findings/findings.h"
 #include "npu/findings/source_line.h"
+#include "npu/kernels/executor.h"
 #include "portable/dist/backend_registry.h"
 
 namespace anypu::distributed {
@@ -80,24 +82,30 @@ void NpuBackend::open_link(collectives::Communicator& communicator, int device) 
     check_settings();
     fail_together(communicator, [&] { links_.open_for_group(device); });
   }
+  if (getSize() > 1) buffers_.open_group(device, buffer_megabytes());
   linked_devices_ |= 1U << device;
 }
 
 WorkPtr NpuBackend::run(CommunicatorPtr communicator, Job job, bool blocking) {
   const runtime::Stream& callers = callers_stream(job);
-  // On a card, a barrier stays on the device that the group has used.
-  if (job.type != c10d::OpType::BARRIER || linked_devices_ == 0) open_link(*communicator, callers.device());
+  if (c10d::isP2POp(job.type) && !is_coalescing()) {
+    // Only a played rank's transfers come here.
+    buffers_.open_pair(callers.device(), job.peer);
+  } else if (job.type != c10d::OpType::BARRIER || linked_devices_ == 0) {
+    // On a card, a barrier stays on the device that the group has used.
+    open_link(*communicator, callers.device());
+  }
   npu::count_collective(job.name);
   const std::lock_guard lock(lanes_mutex_);
   const bool stays = blocking && !is_lane_revealed_ && !uses_memory_of_another_stream(job, callers);
   const runtime::Stream& stream = stays ? callers : lane_behind(callers, std::nullopt)->stream;
   auto work = c10::make_intrusive<StreamWork>(communicator, job, stream);
   collectives_->before(stream);
-  launch_job(
-      stream, job,
-      GroupWork(std::move(communicator), [routine = std::move(job.routine)](
-                                             collectives::Communicator& engine) { routine.run(engine); }),
-      collectives_);
+  const auto launch = [&](auto routine) {
+    auto run = [routine = std::move(routine)](collectives::Communicator& engine) { routine.run(engine); };
+    launch_job(stream, job, GroupWork(std::move(communicator), std::move(run)), collectives_);
+  };
+  npu::is_dry_run() ? launch(DryJob(job)) : launch(std::move(job.routine));
   collectives_->after(stream);
   work->end_here(/*with_future=*/!blocking);
   if (blocking && !stays) callers.wait_stream(stream);
@@ -107,7 +115,7 @@ WorkPtr NpuBackend::run(CommunicatorPtr communicator, Job job, bool blocking) {
 WorkPtr NpuBackend::post(CommunicatorPtr communicator, Job job, collectives::Mailbox::Handle transfer) {
   const runtime::Stream& callers = callers_stream(job);
   const bool batched = is_coalescing();
-  if (batched) open_link(*communicator, callers.device());
+  batched ? open_link(*communicator, callers.device()) : buffers_.open_pair(callers.device(), job.peer);
   if (npu::chip().is_card()) {
     transfer->set_note(fail_together(*communicator, [&] {
       return links_.take_turn(callers.device(), transfer->peer(), batched, callers.capture() != nullptr);
@@ -153,6 +161,7 @@ void NpuBackend::drain() {
   const std::lock_guard lock(lanes_mutex_);
   lanes_.clear();
   links_.forget();
+  buffers_.release();
   linked_devices_ = 0;
 }
 
@@ -171,6 +180,13 @@ std::string HcclBackend::communicator_name() {
   TORCH_CHECK_TYPE(name != nullptr, "hccl_config[\"group_name\"] must be a string");
   name_group(*name, *this);
   return *name;
+}
+
+std::optional<int64_t> HcclBackend::buffer_megabytes() {
+  const HcclConfig& config = static_cast<Options&>(*getBackendOptions()).hccl_config;
+  const auto given = config.find("hccl_buffer_size");
+  const auto* number = given == config.end() ? nullptr : std::get_if<int64_t>(&given->second);
+  return number != nullptr ? std::optional(*number) : std::nullopt;
 }
 
 void HcclBackend::check_settings() {

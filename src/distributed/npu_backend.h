@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 
+#include "distributed/card_buffers.h"
 #include "distributed/card_links.h"
 #include "distributed/engine_backend.h"
 #include "distributed/hccl_settings.h"
@@ -31,6 +32,8 @@ class NpuBackend : public EngineBackend {
 
   // What a card checks when it makes a communicator.
   virtual void check_settings() {}
+  // What the group's own options ask for.
+  virtual std::optional<int64_t> buffer_megabytes() { return std::nullopt; }
 
  private:
   WorkPtr run(CommunicatorPtr communicator, Job job, bool blocking) override;
@@ -49,6 +52,7 @@ class NpuBackend : public EngineBackend {
   const std::shared_ptr<Lane>& lane_behind(const runtime::Stream& callers, Route route);
 
   CardLinks links_{spec()};
+  CardBuffers buffers_;
   // A bit for each device that the group's own communicator has used.
   std::atomic<uint32_t> linked_devices_{0};
   std::mutex lanes_mutex_;
@@ -88,6 +92,7 @@ class HcclBackend final : public NpuBackend {
 
  private:
   void check_settings() override;
+  std::optional<int64_t> buffer_megabytes() override;
   c10::intrusive_ptr<c10d::Backend> make_subgroup(GroupSpec spec,
                                                   const c10d::Backend::Options* options) override;
 

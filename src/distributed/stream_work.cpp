@@ -21,20 +21,16 @@ void poll_until(const std::function<bool()>& done) {
 
 void launch_job(const runtime::Stream& stream, const Job& job, npu::Work&& work,
                 std::shared_ptr<npu::ReplayHook> replay, const char* unreplayable) {
-  using Mode = npu::Access::Mode;
-  npu::Accesses accesses;
-  for (const Job::Use& use : job.uses) {
-    accesses.push_back(npu::Access::of(use.tensor, !use.writes ? Mode::kRead
-                                                   : use.reads ? Mode::kUpdate
-                                                               : Mode::kWrite));
+  const npu::Accesses accesses = job.accesses();
+  for (const Job::Use& use : job.uses)
     npu::device_allocator().recordStream(use.tensor.storage().data_ptr(), npu::torch_stream(stream));
-  }
   npu::launch(stream, {.name = job.name,
                        .kind = npu::LaunchKind::kCollective,
                        .accesses = accesses,
                        .work = std::move(work),
                        .unreplayable = unreplayable,
-                       .replay = std::move(replay)});
+                       .replay = std::move(replay),
+                       .minds_values = true});
 }
 
 StreamWork::StreamWork(const CommunicatorPtr& communicator, Job& job, const runtime::Stream& stream)

@@ -1,7 +1,9 @@
 #include "distributed/transfer_work.h"
 
 #include "distributed/card_links.h"
+#include "distributed/dry_job.h"
 #include "npu/errors.h"
+#include "npu/kernels/executor.h"
 #include "runtime/streams/capture.h"
 
 namespace anypu::distributed {
@@ -33,6 +35,7 @@ struct TransferWork::Passage final : npu::ReplayHook {
   // A transfer moves one message, so each replay has another. Only the tasks use this.
   collectives::Mailbox::Handle latest;
   std::atomic<bool> has_end = false;
+  std::optional<DryJob> dry;
 };
 
 TransferWork::TransferWork(CommunicatorPtr communicator, Job job, std::shared_ptr<Lane> lane,
@@ -41,10 +44,11 @@ TransferWork::TransferWork(CommunicatorPtr communicator, Job job, std::shared_pt
       pending_(std::move(communicator)),
       job_(std::move(job)),
       passage_(std::make_shared<Passage>(job_.name, std::move(lane), std::move(transfer))) {
+  if (npu::is_dry_run()) passage_->dry.emplace(job_);
   const auto start = [passage = passage_, staging = job_.routine.staging,
                       sends = job_.type == c10d::OpType::SEND](collectives::Communicator& engine) {
     if (passage->capture != 0) passage->latest = passage->first->repeated();
-    staging.load();
+    passage->dry ? passage->dry->start(*passage->latest) : staging.load();
     sends ? engine.mailbox().send(passage->latest) : engine.mailbox().receive(passage->latest);
   };
   passage_->lane->starts.before(stream_);
@@ -83,7 +87,7 @@ void TransferWork::ensure_end() {
   const auto end = [passage = passage_, routine = job_.routine,
                     line = job_.line](collectives::Communicator& engine) {
     engine.mailbox().wait(*passage->latest, routine.timeout);
-    routine.staging.store();
+    passage->dry ? passage->dry->end(*passage->latest) : routine.staging.store();
     if (line != nullptr) CardLinks::check_turn(*passage->latest, line);
   };
   launch_job(stream_, job_, GroupWork(pending_, end), passage_, unreplayable);

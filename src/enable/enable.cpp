@@ -17,6 +17,7 @@
 #include "npu/device/hf32.h"
 #include "npu/device/registration.h"
 #include "npu/device/start_checks.h"
+#include "npu/dry/accounting.h"
 #include "npu/errors.h"
 #include "npu/executors/choice.h"
 #include "npu/faults/faults.h"
@@ -96,6 +97,11 @@ void finish_work_at_exit() {
       nullptr);
 }
 
+void finish_start() {
+  if (is_dry_run()) open_accounts();
+  check_start();
+}
+
 int bits_of_dtype(int64_t code) {
   const vendor_ops::Dtype* dtype = vendor_ops::find_dtype(code);
   TORCH_CHECK(dtype != nullptr && dtype->bits > 0, "There is no dtype with the code ", code);
@@ -159,7 +165,7 @@ void enable_with(const runtime::OptionValues& given) {
   check_accelerator_is_free();
   chosen_executor = choose_executor(settings).release();
   runtime::Runtime::configure(settings, {[](runtime::HostMemory& memory) { return executor().start(memory); },
-                                         ensure_autograd_threads, check_start});
+                                         ensure_autograd_threads, finish_start});
   for (const auto step : kSteps) step();
   enabled = true;
 }
@@ -177,6 +183,7 @@ void enable(const Options& options) {
   if (options.on) given["on"] = *options.on;
   if (options.fail_on) given["fail-on"] = *options.fail_on;
   if (options.baseline) given["baseline"] = *options.baseline;
+  if (options.dry_run) given["dry-run"] = *options.dry_run ? "1" : "0";
   enable_with(given);
 }
 

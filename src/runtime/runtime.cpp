@@ -6,6 +6,8 @@
 
 #include "base/error.h"
 #include "runtime/card_start.h"
+#include "runtime/dry/ledger.h"
+#include "runtime/dry/progress.h"
 #include "runtime/host_executor.h"
 #include "runtime/report/call_counts.h"
 #include "runtime/report/report.h"
@@ -28,6 +30,7 @@ std::atomic<bool> forked_after_start{false};
 std::atomic<bool> exiting{false};
 std::atomic<bool> configured{false};
 std::atomic<bool> unseen_failure{false};
+std::atomic<const std::string*> excusing_words{nullptr};
 
 struct Choice {
   int device = 0;
@@ -57,6 +60,7 @@ Settings& Runtime::configured_settings = *new Settings();
 Runtime::Runtime()
     : executor_(start_hooks.make_executor != nullptr ? start_hooks.make_executor(host_memory_)
                                                      : std::make_unique<HostExecutor>(host_memory_)) {
+  if (settings().dry_run) host_memory_.expect_little_use();
   if (const auto seed = settings().shuffle_seed)
     executor_ = std::make_unique<ShuffledExecutor>(std::move(executor_), *seed);
   if (settings().sanitize)
@@ -68,8 +72,10 @@ Runtime::Runtime()
     devices_.push_back(std::make_unique<Device>(index, *executor_, settings(), sanitizer_.get(), options));
   }
   CallCounts::of_process().follow_environment();
+  if (settings().dry_run) follow_dry_run(settings());
   if (settings().reports.empty()) return;
-  report_ = std::make_unique<Report>(settings());
+  report_ =
+      std::make_unique<Report>(settings(), [] { return Ledger::of_process().to_json(!settings().memory); });
   std::thread([this] { keep_report_current(); }).detach();
 }
 
@@ -141,6 +147,8 @@ bool Runtime::ended_with_unseen_failure() { return unseen_failure && !in_bad_for
 
 void Runtime::fail_at_exit() { unseen_failure = true; }
 
+void Runtime::excuse_failures_with(const std::string& words) { excusing_words = new std::string(words); }
+
 void Runtime::drain() {
   if (!started()) return;
   for (const auto& device : get().devices_) device->drain();
@@ -151,11 +159,13 @@ void Runtime::prepare_exit(bool finish_work) {
   if (!started()) return;
   Runtime& runtime = get();
   CallCounts::of_process().settle();
+  if (first_call && finish_work) Ledger::of_process().note_finished();
   if (first_call && runtime.report_) {
     runtime.sample_memory();
     runtime.report_->save();
     std::fprintf(stderr, "%s\n", runtime.report_->summary().c_str());
   }
+  if (first_call && settings().dry_run) end_dry_run(settings());
   runtime.finish_work_or_drop_it(finish_work);
 }
 
@@ -181,6 +191,9 @@ void Runtime::finish_work_or_drop_it(bool finish_work) {
         if (device->stream(id).queue().used() && device->stream(id).capture() == nullptr)
           device->stream(id).synchronize();
       } catch (const std::exception& failure) {
+        const std::string* words = excusing_words;
+        if (words != nullptr && std::string_view(failure.what()).find(*words) != std::string_view::npos)
+          continue;
         unseen_failure = true;
         std::fprintf(stderr, "anypu: the program ended without seeing this error: %s\n", failure.what());
       }

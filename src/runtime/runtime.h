@@ -45,6 +45,8 @@ class Runtime {
   static bool ended_with_unseen_failure();
   // For a failure that was raised where the program could not see it.
   static void fail_at_exit();
+  // From now on, a failure that no synchronization raises is none if it has these words.
+  static void excuse_failures_with(const std::string& words);
   // Waits for every device's work, as Stream::drain does. Starts nothing.
   static void drain();
 

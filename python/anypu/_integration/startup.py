@@ -67,6 +67,11 @@ def register(device_module: ModuleType) -> None:
     _logging.configure()
     _step_times.start_if_asked()
     atexit.register(_prepare_exit)
+    # After that, so that their own functions for the exit run first.
+    if C.npu.is_dry_run() or C.npu.most_steps():
+        _load("steps").count_steps()
+    if C.npu.is_dry_run():
+        _load("dry_run").start()
     watch_workers()
     multiprocessing.util.register_after_fork(watch_workers, watch_workers)
 

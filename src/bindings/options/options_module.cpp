@@ -6,6 +6,7 @@
 
 #include "bindings/chip_class.h"
 #include "runtime/report/device_uses.h"
+#include "runtime/report/fit.h"
 #include "runtime/report/report_file.h"
 #include "runtime/report/tally.h"
 #include "runtime/settings/settings.h"
@@ -26,6 +27,9 @@ PYBIND11_MODULE(_options, module) {
   module.def("run_name", [] { return runtime::run_name(); });
   // Paths cross as bytes, since they need not be UTF-8.
   module.def("project_root", [] { return py::bytes(runtime::project_root()); });
+  module.def("fit_table", [](const std::string& folder, bool has_failed) {
+    return py::bytes(runtime::fit_table_of_folder(folder, has_failed));
+  });
   module.def("read_expectations", runtime::read_expectations);
   py::class_<runtime::Tally>(module, "Tally", py::module_local())
       .def(py::init<std::string, int64_t, std::optional<std::string>>(), py::arg("path"),
@@ -52,5 +56,6 @@ PYBIND11_MODULE(_options, module) {
                                return std::vector<py::bytes>(self.reports.begin(), self.reports.end());
                              })
       .def("begin_reports", [](const runtime::Settings& self) { runtime::update_report_files(self.reports); })
+      .def_readonly("dry_run", &runtime::Settings::dry_run)
       .def_readonly("on_gpu", &runtime::Settings::on_gpu);
 }

@@ -6,6 +6,7 @@
 
 #include "npu/aten/registration.h"
 #include "npu/device/pinned_memory.h"
+#include "npu/dry/footprint.h"
 #include "npu/errors.h"
 #include "npu/findings/capture_rules.h"
 #include "npu/kernels/alias.h"
@@ -62,17 +63,19 @@ void copy_with_host(const at::Tensor& to, const at::Tensor& from, bool non_block
   const bool upload = from.is_cpu();
   const void* host_memory = (upload ? from : to).storage().data();
   const runtime::Stream& stream = runtime::current_stream((upload ? to : from).device().index());
+  const bool has_values = !is_dry_run() || can_hold_values(from.scalar_type(), from.nbytes());
 
   if (non_blocking && is_pinned(host_memory)) {
     const Recording* recording = Recording::of(stream);
-    const bool watched =
-        !upload && stream.observer() != nullptr && recording == nullptr && !launches_block(stream);
+    const bool watched = !upload && !is_dry_run() && stream.observer() != nullptr && recording == nullptr &&
+                         !launches_block(stream);
     (watched ? queue_watched_download : queue_copy)(stream, to, from);
     runtime::PinnedAllocator& pinned = runtime::Runtime::get().pinned_allocator();
     pinned.record_transfer(host_memory, stream);
     if (recording != nullptr) pinned.keep_for(host_memory, recording->lifetime());
   } else if (non_blocking && upload) {
     check_unpinned_copy(stream, kCopyName, /*blocking=*/false);
+    if (!has_values) return queue_copy(stream, to, from);
     // Pageable memory is staged, so the caller may reuse it at once.
     const KernelScope scope;
     launch_copy(stream, {writes(to)}, copying(alias_of(to), alias_of(from).clone()));
@@ -123,7 +126,8 @@ at::Tensor copy_from_and_resize(const at::Tensor& from, const at::Tensor& to) {
 at::Scalar read_scalar(const at::Tensor& self) {
   constexpr const char* kName = "aten::item";
   check_within_storage(self, kName);
-  at::Scalar value;
+  // It stays so only in a dry run.
+  at::Scalar value = made_up_value(self.scalar_type());
   FunctionWork read([&] {
     const KernelScope scope;
     value = at::_ops::_local_scalar_dense::call(alias_of(self));

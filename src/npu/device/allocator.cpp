@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "npu/device/registration.h"
 #include "npu/device/sleep.h"
+#include "npu/dry/accounting.h"
 #include "npu/faults/faults.h"
 #include "npu/findings/source_line.h"
 #include "npu/handles.h"
@@ -30,6 +31,7 @@ void free_block(void* context) {
   if (context == nullptr || runtime::Runtime::in_bad_fork()) return;
   auto* block = static_cast<runtime::Block*>(context);
   const auto [address, size, stream] = std::tuple(block->address, block->size, block->stream);
+  if (is_dry_run()) account_for_free(*block);
   block->owner->free(block);
   tell_profiler(address, -static_cast<int64_t>(size), *stream);
 }
@@ -128,14 +130,16 @@ c10::DataPtr allocate_on(const runtime::Stream& stream, size_t bytes, bool blank
     runtime::Block* block =
         runtime_device(stream.device()).allocator().allocate(bytes, stream, pool_for(stream));
     tell_profiler(block->address, static_cast<int64_t>(block->size), stream);
+    if (is_dry_run()) account_for(*block);
     c10::DataPtr data{block->address, block, free_block, device};
     if (runtime::Sanitizer* sanitizer = runtime::Runtime::sanitizer()) {
       sanitizer->allocated({block->address, bytes}, {&stream, block->small}, current_source_line().text,
-                           blank);
+                           blank && !is_dry_run());
     }
     if (block->pool->can_sleep) tell_owner_of(*block);
     return data;
   } catch (const OutOfMemory& error) {
+    if (is_dry_run()) account_for_shortage(stream.device(), bytes);
     C10_THROW_ERROR(OutOfMemoryError, error.what());
   }
 }
@@ -148,6 +152,9 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   const size_t kept = storage.data() == nullptr ? 0 : std::min(bytes, storage.nbytes());
   const c10::DataPtr old = storage.set_data_ptr(allocate_on(stream, bytes));
   storage.set_nbytes(bytes);
+  // Sharding frees and refills the storage of the weights that it gathers.
+  if (kept == 0 && is_dry_run())
+    runtime::Ledger::of_process().label(storage.data(), runtime::MemoryKind::kBuffers);
   if (kept == 0) return;
   queue_byte_copy(stream, "resize_", storage.mutable_data(), old.get(), kept);
   // The copy is ours, so keeping the old block until it is done is too.

@@ -113,10 +113,17 @@ void check_within_storage(const at::TensorBase& tensor, const char* operation) {
               ops_error(ErrorCode::kPointer));
 }
 
+namespace {
+constinit thread_local int kernel_scopes = 0;
+}  // namespace
+
+bool KernelScope::is_entered() { return kernel_scopes > 0; }
+
 KernelScope::KernelScope(bool inference)
     : autograd_(c10::AutogradState::get_tls_state()),
       keys_(c10::impl::tls_local_dispatch_key_set()),
       flushed_(flushes_denormals()) {
+  ++kernel_scopes;
   if (flushed_) at::globalContext().setFlushDenormal(false);
   c10::AutogradState::set_tls_state({/*grad_mode=*/false, inference, /*fw_grad_mode=*/false,
                                      /*multithreading_enabled=*/false});
@@ -128,6 +135,7 @@ KernelScope::KernelScope(bool inference)
 }
 
 KernelScope::~KernelScope() {
+  --kernel_scopes;
   if (flushed_) at::globalContext().setFlushDenormal(true);
   c10::AutogradState::set_tls_state(autograd_);
   c10::impl::_force_tls_local_dispatch_key_set(keys_);

@@ -56,6 +56,8 @@ class KernelScope {
   ~KernelScope();
   KernelScope(const KernelScope&) = delete;
 
+  static bool is_entered();
+
  private:
   c10::AutogradState autograd_;
   c10::impl::LocalDispatchKeySet keys_;

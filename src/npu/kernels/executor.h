@@ -48,7 +48,7 @@ class PreparedKernel {
 class Executor {
  public:
   struct Abilities {
-    // Otherwise kernels are launched and dropped, and Meta kernels give the plans.
+    // Otherwise only small ones run, and Meta kernels plan the others. See Note [Dry runs].
     bool runs_kernels;
     // Device memory is the host's, so the host's code can use it and other processes can map it.
     bool memory_is_on_host;
@@ -109,6 +109,7 @@ class Executor {
 extern Executor* chosen_executor;
 inline Executor& executor() { return *chosen_executor; }
 
+inline bool is_dry_run() { return !executor().abilities.runs_kernels; }
 inline c10::Device kernel_device(int index) { return executor().kernel_device(index); }
 
 }  // namespace anypu::npu

@@ -46,7 +46,8 @@ struct Access {
             impl.strides(),
             mode,
             block != nullptr ? block->allocation : runtime::AllocationId(),
-            argument};
+            argument,
+            c10::typeMetaToScalarType(impl.dtype())};
   }
   // Where it is not known whether what is written is also read.
   static Access of(const at::TensorBase& tensor, bool writes, const char* argument = nullptr) {
@@ -69,6 +70,7 @@ struct Access {
   runtime::AllocationId allocation;
   // The name of the argument that it is, if it is one. Must outlive the process's streams.
   const char* argument = nullptr;
+  at::ScalarType dtype = at::kByte;
   // Set where indices pick only some of the elements. See select_elements.
   const std::shared_ptr<runtime::Selection>* selection = nullptr;
 };

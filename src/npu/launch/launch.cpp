@@ -16,6 +16,11 @@ bool needs_the_host(const Launch& launch) {
   return launch.kind == LaunchKind::kHostRead || launch.timing == Timing::kAfterDraining;
 }
 
+bool is_brief_when_dry(const Launch& launch) {
+  return is_dry_run() && launch.kind <= LaunchKind::kCopy && !launch.waits_for_caller &&
+         !launch.work.may_block;
+}
+
 void refuse_if_not_recordable(const Launch& launch) {
   if (needs_the_host(launch))
     runtime::refuse_during_capture(c10::str(launch.name, ", which makes the host wait,").c_str());
@@ -75,8 +80,6 @@ RandomDraw launch(const runtime::Stream& stream, const Launch& launch) {
   }
 
   std::unique_ptr<Work> moved;
-  if (launch.kind == LaunchKind::kKernel && !needs_the_host(launch) && !executor().abilities.runs_kernels)
-    moved = FunctionWork([] {}).move_to_heap();
   const auto on_heap = [&] { return moved ? std::move(moved) : launch.work.move_to_heap(); };
   if (is_observed) moved = LaunchObserver::show_to_all(stream, launch, on_heap());
   Work& work = moved ? *moved : launch.work;
@@ -91,8 +94,9 @@ RandomDraw launch(const runtime::Stream& stream, const Launch& launch) {
   } else if (needs_the_host(launch) ||
              (!launch.involves_others() && !launch.waits_for_caller && launches_block(stream))) {
     run_after_stream(stream, launch, work);
-  } else if (!launch.tiny || !stream.queue().run_if_idle(work)) {
-    if (!launch.tiny) executor().prepare_to_queue();
+  } else if (const bool tiny = launch.tiny || is_brief_when_dry(launch);
+             !tiny || !stream.queue().run_if_idle(work)) {
+    if (!tiny) executor().prepare_to_queue();
     std::unique_ptr<Work> queued = on_heap();
     queued->touches();
     stream.queue().submit(std::move(queued));

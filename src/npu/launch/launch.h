@@ -35,6 +35,16 @@ struct Draw {
   std::optional<at::Generator> generator;
 };
 
+// What a dry run makes of a result that it cannot know, where zeros would mislead. See Note [Dry runs].
+struct Guess {
+  enum class Kind : uint8_t { kNone, kTrue, kSpread };
+
+  Kind kind = Kind::kNone;
+  // Indices go round this many choices. A row of them lies along `dim`, or is a single one.
+  int64_t choices = 0;
+  std::optional<int64_t> dim;
+};
+
 // For recorded work that must keep its place among work outside the graph, as a collective must in its group.
 class ReplayHook {
  public:
@@ -64,6 +74,9 @@ struct Launch {
   bool is_counted = true;
   // It waits for something that the caller may have yet to issue, so the caller must not wait for it.
   bool waits_for_caller = false;
+  // In a dry run, the work itself sees to which of its tensors hold values.
+  bool minds_values = false;
+  Guess guess;
 
   bool involves_others() const { return kind >= LaunchKind::kCollective; }
 };

@@ -68,8 +68,9 @@ Recording::KeptAccess::KeptAccess(const Access& access)
 }
 
 Access Recording::KeptAccess::view() const {
-  return {access.first, access.item_size,  sizes,           strides,
-          access.mode,  access.allocation, access.argument, selection ? &selection : nullptr};
+  return {access.first,    access.item_size, sizes,
+          strides,         access.mode,      access.allocation,
+          access.argument, access.dtype,     selection ? &selection : nullptr};
 }
 
 Recording::Recording(runtime::PoolId pool) : Capture(pool, capture_order_if_sanitizing()) {}

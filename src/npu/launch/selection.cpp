@@ -5,6 +5,7 @@
 
 #include "npu/handles.h"
 #include "npu/kernels/alias.h"
+#include "npu/kernels/executor.h"
 #include "npu/launch/access.h"
 
 namespace anypu::npu {
@@ -80,7 +81,8 @@ std::shared_ptr<runtime::Selection> select_elements(const runtime::Stream& strea
                                                     std::vector<at::Tensor> indices, Picker pick) {
   if (!runtime::Runtime::settings().sanitize) return nullptr;
   auto selection = std::make_shared<PickedElements>(target, std::move(pick));
-  if (stream.capture() == nullptr) selection->copy_indices(stream, std::move(indices));
+  // A dry run's indices may be made up, so like a graph's they stay unknown.
+  if (stream.capture() == nullptr && !is_dry_run()) selection->copy_indices(stream, std::move(indices));
   return selection;
 }
 

@@ -52,6 +52,13 @@ std::map<std::string, std::string> differences_between(const Plan& meta, const P
 std::shared_ptr<const Plan> plan_from_meta(const Invocation& invocation) {
   const c10::OperatorHandle& op = invocation.info.op;
   if (!op.hasComputedKernelForDispatchKey(c10::DispatchKey::Meta)) return nullptr;
+  return plan_from_meta(invocation, [&](torch::jit::Stack& stack) {
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
+  });
+}
+
+std::shared_ptr<const Plan> plan_from_meta(const Invocation& invocation,
+                                           c10::function_ref<void(torch::jit::Stack&)> kernel) {
   const KernelScope scope(/*inference=*/false);
   torch::jit::Stack stack = invocation.arguments.vec();
   for (c10::IValue& value : stack) {
@@ -67,7 +74,7 @@ std::shared_ptr<const Plan> plan_from_meta(const Invocation& invocation) {
                         : stack[operand.argument].toList().set(operand.element, meta);
   }
   try {
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
+    kernel(stack);
   } catch (const c10::NotImplementedError&) {
     return nullptr;
   }

@@ -3,6 +3,8 @@
 #include <map>
 #include <string>
 
+#include <c10/util/FunctionRef.h>
+
 #include "npu/planner/plan.h"
 
 namespace anypu::npu {
@@ -11,6 +13,9 @@ namespace anypu::npu {
 // none, or if that needs values. Throws the call's shape error. Most Meta kernels are Python, and some lay
 // their results out as CUDA's kernels do, so an executor that can run the real kernel does not use them.
 std::shared_ptr<const Plan> plan_from_meta(const Invocation& invocation);
+// The same with another function, which replaces the Meta tensors on the stack with the results.
+std::shared_ptr<const Plan> plan_from_meta(const Invocation& invocation,
+                                           c10::function_ref<void(torch::jit::Stack&)> kernel);
 
 // For tests. While auditing is on, each new plan is compared with the Meta kernel's. Thread-safe.
 struct MetaAudit {

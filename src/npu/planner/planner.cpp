@@ -1,7 +1,9 @@
 #include "npu/planner/planner.h"
 
+#include "npu/dry/footprint.h"
 #include "npu/kernels/executor.h"
 #include "npu/kernels/shapes_only.h"
+#include "npu/planner/dry_plan.h"
 #include "npu/planner/indexed_access.h"
 #include "npu/planner/meta_plan.h"
 #include "npu/planner/shape_rules.h"
@@ -68,19 +70,36 @@ std::shared_ptr<const Plan> plan_from_trial(const Invocation& invocation, const 
   return nullptr;
 }
 
+// A dry run's operands may have no values, or made-up ones. The result has no plan unless the kernel has run.
+Planned observe_if_possible(const Invocation& invocation, RandomDraw numbers, const Footprint& footprint) {
+  if (!footprint.holds_values() || footprint.certainty_of_masks() == Certainty::kUnknown) return {};
+  const Certainty certainty = footprint.certainty();
+  try {
+    Planned planned = observe(invocation, numbers, std::nullopt);
+    footprint.note_computed(certainty);
+    return planned;
+  } catch (const std::exception&) {
+    if (certainty == Certainty::kKnown) throw;
+    return {};
+  }
+}
+
 // Runs the kernel on the real operands, on this thread, and describes what it did.
 Planned run_and_describe(const Invocation& invocation, const runtime::Stream& stream, LaunchKind kind,
                          Timing timing, std::exception_ptr* error = nullptr) {
   Planned planned;
+  Accesses accesses = invocation.accesses();
+  std::optional<Footprint> dry;
+  if (is_dry_run()) dry.emplace(invocation.info.name.c_str(), accesses, kind == LaunchKind::kHostRead);
   FunctionWork work([&](RandomDraw numbers) {
     try {
-      planned = observe(invocation, numbers, std::nullopt);
+      planned =
+          dry ? observe_if_possible(invocation, numbers, *dry) : observe(invocation, numbers, std::nullopt);
     } catch (const std::exception&) {
       if (error == nullptr) throw;
       *error = std::current_exception();
     }
   });
-  Accesses accesses = invocation.accesses();
   const IndexedAccess indexed(invocation, stream, accesses);
   launch(stream, {.name = invocation.info.name.c_str(),
                   .kind = kind,
@@ -88,8 +107,12 @@ Planned run_and_describe(const Invocation& invocation, const runtime::Stream& st
                   .draw = invocation.draw(),
                   .work = std::move(work),
                   .timing = timing,
-                  .is_counted = false});
-  return planned;
+                  .is_counted = false,
+                  .minds_values = true});
+  if (!dry || planned.plan || timing == Timing::kAtOnceOrNever) return planned;
+  const bool counts_masks = dry->certainty_of_masks() != Certainty::kUnknown;
+  dry->list_read();
+  return {plan_without_values(invocation, counts_masks)};
 }
 
 Planned run_after_draining(const Invocation& invocation, const runtime::Stream& stream) {
@@ -179,7 +202,7 @@ Planned make_plan(const Invocation& invocation, const runtime::Stream& stream) {
   const auto relative = has_shapes ? find_plan(family) : nullptr;
 
   Planned planned{relative ? plan_from_shapes(invocation, *relative) : nullptr};
-  if (!planned.plan && !executor().abilities.runs_kernels) planned.plan = plan_from_meta(invocation);
+  if (!planned.plan && is_dry_run()) planned.plan = plan_if_large(invocation);
   if (!planned.plan) planned = plan_from_kernel(invocation, stream);
   audit_meta_plan(invocation, *planned.plan);
   keep_plan(invocation.signature(), planned.plan);

@@ -3,6 +3,7 @@
 #include <ATen/native/Resize.h>
 
 #include "npu/device/allocator.h"
+#include "npu/dry/observer.h"
 #include "npu/kernels/shapes_only.h"
 #include "npu/launch/launch.h"
 #include "npu/planner/indexed_access.h"
@@ -113,7 +114,8 @@ void run_operator(const OperatorInfo& info, torch::jit::Stack& stack) {
                   .accesses = accesses,
                   .draw = has_run ? std::nullopt : invocation.draw(),
                   .work = std::move(call),
-                  .tiny = plan.tiny || has_run});
+                  .tiny = plan.tiny || has_run,
+                  .guess = is_dry_run() ? guess_for(info.schema, invocation.arguments) : Guess()});
   if (format && !outputs.empty()) give_format(outputs[0], format);
   replace_arguments_with_results(plan, outputs, stack);
 }

@@ -7,6 +7,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "npu/device/pinned_memory.h"
+#include "npu/dry/host_tensors.h"
 #include "npu/findings/source_line.h"
 #include "npu/handles.h"
 #include "npu/kernels/library.h"
@@ -25,12 +26,12 @@ using c10::DispatchKey;
 
 // An operator that PyTorch composes is observed in place of its kernel, which only npu tensors then reach.
 // Any other is observed at BackendSelect.
-std::optional<DispatchKey> composed_at(const c10::OperatorHandle& op, bool sanitizes) {
+std::optional<DispatchKey> composed_at(const c10::OperatorHandle& op, bool sees_host) {
   if (op.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) return std::nullopt;
   if (op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd))
     return DispatchKey::CompositeImplicitAutograd;
-  // The sanitizer has to see calls on pinned CPU tensors too.
-  if (sanitizes && !op.hasKernelForDispatchKey(DispatchKey::BackendSelect)) return std::nullopt;
+  // The sanitizer has to see calls on pinned CPU tensors too, and a dry run those on large ones.
+  if (sees_host && !op.hasKernelForDispatchKey(DispatchKey::BackendSelect)) return std::nullopt;
   for (const DispatchKey key :
        {DispatchKey::CompositeExplicitAutogradNonFunctional, DispatchKey::CompositeExplicitAutograd}) {
     if (op.hasKernelForDispatchKey(key)) return key;
@@ -72,6 +73,7 @@ class Observer final : public c10::OperatorKernel {
   void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) const {
     const CardKernelScope scope(rules_ && rules_->on_card);
     if (!composite_) {
+      if (is_dry_run() && skip_on_host(op, *stack)) return;
       return op.redispatchBoxed(
           keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect), stack);
     }
@@ -126,7 +128,7 @@ class Observer final : public c10::OperatorKernel {
   const char* name_;
   std::optional<DispatchKey> composite_;
   CompositeAdapter adapter_;
-  // Empty if only the sanitizer needs to see it.
+  // Empty if only its CPU tensors matter.
   std::optional<OperatorRules> rules_;
 };
 
@@ -157,8 +159,8 @@ std::optional<OperatorRules> rules_to_observe(const c10::OperatorHandle& op, boo
 void adapt_composite(const char* name, CompositeAdapter adapter) { composite_adapters()[name] = adapter; }
 
 void observe_operators() {
-  const bool sanitizes = runtime::Runtime::settings().sanitize;
-  if (!checks_calls() && !sanitizes) return;
+  const bool sees_host = runtime::Runtime::settings().sanitize || is_dry_run();
+  if (!checks_calls() && !sees_host) return;
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   std::map<std::pair<std::string, DispatchKey>, torch::Library*> libraries;
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
@@ -166,10 +168,10 @@ void observe_operators() {
     const std::string scope(name.getNamespace().value_or(""));
     if (!op || (scope != "aten" && scope != "npu") || name == kCreatingOperator) continue;
 
-    const std::optional<DispatchKey> composite = composed_at(*op, sanitizes);
+    const std::optional<DispatchKey> composite = composed_at(*op, sees_host);
     const bool is_implicit = composite == DispatchKey::CompositeImplicitAutograd;
     const std::optional<OperatorRules> rules = rules_to_observe(*op, is_implicit);
-    if (!rules && adapter_of(*op) == nullptr && (!sanitizes || composite || touches_only_metadata(*op)))
+    if (!rules && adapter_of(*op) == nullptr && (!sees_host || composite || touches_only_metadata(*op)))
       continue;
     if (!composite && op->hasKernelForDispatchKey(DispatchKey::BackendSelect)) {
       if (rules && !rules->rules.empty()) {

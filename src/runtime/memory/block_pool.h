@@ -59,6 +59,8 @@ struct Block {
   // Streams named by record_stream, then how many of them have yet to pass the point of the free.
   std::vector<const Stream*> other_streams;
   size_t unfinished_streams = 0;
+  // In a dry run no work touches it, so its free waits for no stream.
+  bool is_untouched = false;
   // The vendor's storage format, or -1 for the default.
   int format = -1;
   // Who allocated it, while history is recorded.

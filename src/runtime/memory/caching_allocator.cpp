@@ -109,6 +109,7 @@ void CachingAllocator::free(Block* block) {
   stats_.oversize_allocations.add(block->oversize ? -1 : 0);
   stats_.allocation.add(block->small, -1);
   stats_.allocated_bytes.add(block->small, -block->size);
+  if (std::exchange(block->is_untouched, false)) block->other_streams.clear();
   block->unfinished_streams = block->other_streams.size();
   for (const Stream* stream : block->other_streams) {
     // A captured stream has not done its work, and nothing later in the capture is known to follow it.
@@ -203,6 +204,13 @@ uint64_t CachingAllocator::allowed_bytes() const {
 uint64_t CachingAllocator::unreserved_bytes() const {
   const std::lock_guard lock(mutex_);
   return config_.capacity - backed_bytes();
+}
+
+int64_t CachingAllocator::bytes_lacking_for(size_t bytes) const {
+  const std::lock_guard lock(mutex_);
+  const size_t size = rounded_size(bytes);
+  const size_t segment = round_up(segment_size_for(size), options_.expandable ? page_size_for(size) : 1);
+  return std::max<int64_t>(static_cast<int64_t>(backed_bytes() + segment - allowed_bytes()), 0);
 }
 
 MemoryStats CachingAllocator::stats() const {

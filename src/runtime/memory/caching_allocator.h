@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <functional>
@@ -99,6 +100,10 @@ class CachingAllocator {
   double fraction() const;
   uint64_t capacity() const { return config_.capacity; }
   uint64_t unreserved_bytes() const;
+  // For a request that has just failed, how much more memory would have served it.
+  int64_t bytes_lacking_for(size_t bytes) const;
+  // Something else takes this much of the capacity, or with a negative number returns it.
+  void take_outside(int64_t bytes) { bytes_outside_ += bytes; }
 
   MemoryStats stats() const;
   // The most bytes that were allocated, and reserved, since the last call.
@@ -164,7 +169,9 @@ class CachingAllocator {
   // In sleeping_segments.cpp. The first needs the mutex, and the second takes it.
   void* map_for(const BlockPool& pool, size_t bytes);
   void unmap_segment(char* address, size_t bytes);
-  uint64_t backed_bytes() const { return stats_.reserved_bytes[0].current - bytes_asleep_; }
+  uint64_t backed_bytes() const {
+    return std::min(stats_.reserved_bytes[0].current - bytes_asleep_ + bytes_outside_, config_.capacity);
+  }
 
   void reclaim_finished_blocks();
   void reclaim(Block* block);
@@ -189,6 +196,7 @@ class CachingAllocator {
   // For the segments that can sleep.
   std::map<const void*, bool> is_asleep_;
   std::atomic<uint64_t> bytes_asleep_{0};
+  std::atomic<int64_t> bytes_outside_{0};
   size_t most_steps_ = 0;
   std::atomic<std::shared_ptr<void> (*)()> gather_context_{nullptr};
   std::deque<MemorySnapshot::Step> history_;

@@ -16,7 +16,9 @@ constexpr int kPrivateMapping = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 // A process has 128 TiB of addresses, and everything else needs some too.
 constexpr uint64_t kMostReservedBytes = uint64_t{16} << 40;
 
-void* map_huge_pages(size_t bytes, int protection = PROT_READ | PROT_WRITE) {
+}  // namespace
+
+void* HostMemory::map_aligned(size_t bytes, int protection) const {
   // Map more and trim it, to start on a huge page.
   void* raw = mmap(nullptr, bytes + kHugePage, protection, kPrivateMapping, -1, 0);
   if (raw == MAP_FAILED) return nullptr;
@@ -25,21 +27,19 @@ void* map_huge_pages(size_t bytes, int protection = PROT_READ | PROT_WRITE) {
   if (lead > 0) munmap(raw, lead);
   munmap(start + bytes, kHugePage - lead);
 
-  madvise(start, bytes, MADV_HUGEPAGE);
+  madvise(start, bytes, is_sparse_ ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
   return start;
 }
-
-}  // namespace
 
 uint64_t available_host_memory() { return machine_memory().available.value_or(INT64_MAX); }
 
 void* HostMemory::map(size_t bytes, bool inherited) {
   const std::lock_guard lock(mutex_);
   // Published first, so that of two processes that ask at once, one sees the other.
-  promises_.publish(mapped_bytes_ + bytes);
-  void* start = has_room_for(bytes) ? map_huge_pages(bytes) : nullptr;
+  publish(mapped_bytes_ + bytes);
+  void* start = has_room_for(bytes) ? map_aligned(bytes, PROT_READ | PROT_WRITE) : nullptr;
   if (start == nullptr) {
-    promises_.publish(mapped_bytes_);
+    publish(mapped_bytes_);
     return nullptr;
   }
   // Otherwise every page would be copied on its next write for as long as a DataLoader worker lives.
@@ -55,12 +55,12 @@ void HostMemory::unmap(void* address) {
   mappings_.erase(address);
   mapped_bytes_ -= bytes;
   munmap(address, bytes);
-  promises_.publish(mapped_bytes_);
+  publish(mapped_bytes_);
 }
 
 void* HostMemory::reserve(size_t bytes) {
   const std::lock_guard lock(mutex_);
-  void* start = reserved_bytes_ + bytes <= kMostReservedBytes ? map_huge_pages(bytes, PROT_NONE) : nullptr;
+  void* start = reserved_bytes_ + bytes <= kMostReservedBytes ? map_aligned(bytes, PROT_NONE) : nullptr;
   if (start == nullptr) return nullptr;
   madvise(start, bytes, MADV_DONTFORK);
   reserved_bytes_ += bytes;
@@ -75,9 +75,9 @@ void HostMemory::release(void* address, size_t bytes) {
 
 bool HostMemory::map_pages(char* address, size_t bytes, size_t page_size) {
   const std::lock_guard lock(mutex_);
-  promises_.publish(mapped_bytes_ + bytes);
+  publish(mapped_bytes_ + bytes);
   if (!has_room_for(bytes) || mprotect(address, bytes, PROT_READ | PROT_WRITE) != 0) {
-    promises_.publish(mapped_bytes_);
+    publish(mapped_bytes_);
     return false;
   }
   for (size_t offset = 0; offset < bytes; offset += page_size) mappings_[address + offset] = page_size;
@@ -93,14 +93,15 @@ void HostMemory::unmap_pages(char* address, size_t bytes) {
   mappings_.erase(first, end);
   // Replacing them drops their memory, and no other mapping can slip in between.
   if (mmap(address, bytes, PROT_NONE, kPrivateMapping | MAP_FIXED, -1, 0) != MAP_FAILED) {
-    madvise(address, bytes, MADV_HUGEPAGE);
+    madvise(address, bytes, is_sparse_ ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
     madvise(address, bytes, MADV_DONTFORK);
   }
   mapped_bytes_ -= bytes;
-  promises_.publish(mapped_bytes_);
+  publish(mapped_bytes_);
 }
 
 bool HostMemory::has_room_for(size_t bytes) const {
+  if (is_sparse_) return true;
   const uint64_t available = available_();
   // Counting pages is slow, so it is done only when the pessimistic sum does not fit.
   return bytes + mapped_bytes_ + promises_.mapped_by_others() <= available ||

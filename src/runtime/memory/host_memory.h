@@ -23,6 +23,9 @@ class HostMemory {
                       const std::string& shared_file = "/proc/meminfo")
       : available_(std::move(available)), promises_(shared_file) {}
 
+  // For a dry run, which touches few pages: nothing is refused, and no page is huge. Call it before the rest.
+  void expect_little_use() { is_sparse_ = true; }
+
   // Null if the host cannot back it. A forked child inherits the mapping only if `inherited`.
   void* map(size_t bytes, bool inherited);
   void unmap(void* address);
@@ -35,11 +38,14 @@ class HostMemory {
   void unmap_pages(char* address, size_t bytes);
 
  private:
+  void* map_aligned(size_t bytes, int protection) const;
+  void publish(uint64_t bytes) const { promises_.publish(is_sparse_ ? 0 : bytes); }
   bool has_room_for(size_t bytes) const;
   uint64_t untouched_bytes() const;
 
   const std::function<uint64_t()> available_;
   const Promises promises_;
+  bool is_sparse_ = false;
   std::mutex mutex_;
   std::map<void*, size_t> mappings_;
   uint64_t mapped_bytes_ = 0;

@@ -149,6 +149,44 @@ void show_chart(std::ostream& page, const Overview::Memory& memory) {
   page << "</svg>\n";
 }
 
+void show_holders(std::ostream& page, const Fit::Row& row, bool is_open) {
+  page << (is_open ? "<details open>" : "<details>") << element("summary", row.name());
+  for (const std::string& sentence : row.details()) page << element("p", sentence) << '\n';
+  page << "<table>\n<tr><th class=\"number\">Memory</th><th "
+          "class=\"number\">Tensors</th><th>Kind</th><th>Line</th></tr>\n";
+  for (const Fit::Holder& holder : row.live) {
+    page << "<tr>" << element("td", format_size(holder.bytes), "number")
+         << element("td", with_commas(holder.tensors), "number") << element("td", holder.kind) << "<td>"
+         << element("code", holder.place) << "</td></tr>\n";
+  }
+  page << "</table></details>\n";
+}
+
+void show_fit(std::ostream& page, const Fit& fit) {
+  if (!fit.is_dry_run) return;
+  page << element("h2", "Will it fit?") << element("p", fit.verdict()) << element("p", kLeftOutOfFit, "note")
+       << "\n<table>\n<tr><th>Device</th>";
+  for (const char* title : {"Steps", "Allocated", "Reserved", "Usable"})
+    page << element("th", title, "number");
+  page << "<th>Verdict</th></tr>\n";
+  for (const Fit::Row& row : fit.rows) {
+    page << "<tr>" << element("td", row.name()) << element("td", with_commas(row.steps), "number");
+    for (const int64_t bytes : {row.allocated, row.reserved, row.usable()})
+      page << element("td", format_size(bytes), "number");
+    page << element("td", row.verdict()) << "</tr>\n";
+  }
+  page << "</table>\n";
+  for (const Fit::Row& row : fit.rows) show_holders(page, row, &row == &fit.fullest());
+  if (fit.unknown_reads.empty()) return;
+  page << element("h2", "Made-up values that the program read")
+       << "<table>\n<tr><th>Line</th><th>Operator</th><th class=\"number\">Times</th></tr>\n";
+  for (const auto& [key, count] : fit.unknown_reads) {
+    page << "<tr><td>" << element("code", key.first) << "</td><td>" << element("code", key.second) << "</td>"
+         << element("td", with_commas(count), "number") << "</tr>\n";
+  }
+  page << "</table>\n";
+}
+
 void show_memory(std::ostream& page, const Overview& overview) {
   if (overview.memory.empty()) return;
   page << element("h2", "Memory")
@@ -167,6 +205,7 @@ std::string html_report(const Overview& overview, std::string_view json) {
   page.imbue(std::locale::classic());
   page << kPageHead;
   show_verdict(page, overview);
+  show_fit(page, overview.fit);
   for (const LevelText& text : kLevelTexts)
     show_items(page, overview, text.title, overview.open_items(text.level));
   show_items(page, overview, "Accepted", overview.exempt_items());

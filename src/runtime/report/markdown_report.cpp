@@ -128,6 +128,20 @@ void write_substitutes(std::ostream& out, const Overview& overview) {
   out << '\n';
 }
 
+void write_fit(std::ostream& out, const Fit& fit) {
+  if (fit.rows.empty()) return;
+  out << "## Will it fit?\n\n"
+      << as_markdown(fit.verdict()) << ' ' << kLeftOutOfFit
+      << "\n\n| Device | Allocated | Reserved | Usable | Verdict |\n|---|--:|--:|--:|---|\n";
+  for (const Fit::Row& row : fit.rows) {
+    out << "| " << row.name() << " | " << format_size(row.allocated) << " | " << format_size(row.reserved)
+        << " | " << format_size(row.usable()) << " | " << row.verdict() << " |\n";
+  }
+  out << "\nOn " << fit.fullest().name() << ":\n\n";
+  for (const std::string& sentence : fit.fullest().details()) out << "- " << as_markdown(sentence) << '\n';
+  out << '\n';
+}
+
 }  // namespace
 
 std::string markdown_report(const Overview& overview) {
@@ -142,6 +156,7 @@ std::string markdown_report(const Overview& overview) {
   out << '\n' << overview.what_ran() << '\n';
   for (const std::string& caveat : overview.caveats()) out << as_markdown(caveat) << '\n';
   out << '\n';
+  write_fit(out, overview.fit);
   write_findings(out, overview);
   write_substitutes(out, overview);
   write_calls(out, overview);

@@ -112,7 +112,7 @@ void add_memory(Overview& overview, const Json& process) {
 
 }  // namespace
 
-Overview::Overview(std::span<const Json> processes) {
+Overview::Overview(std::span<const Json> processes) : fit(processes) {
   std::set<std::string> chips;
   for (const Json& process : processes) {
     chips.insert(process["chip"].text());
@@ -161,6 +161,7 @@ std::string Overview::figure(Level level) const {
 
 Overview::Outcome Overview::outcome() const {
   const auto is_race = [](const Item* item) { return item->finding.rule == Rule::kRace; };
+  if (std::ranges::any_of(fit.rows, &Fit::Row::shortages)) return Outcome::kFailure;
   if (!open_items(Level::kRefused).empty() || std::ranges::any_of(open_items(Level::kDiffers), is_race))
     return Outcome::kFailure;
   return is_checked() && exempt_items().size() == items.size() ? Outcome::kClean : Outcome::kWarning;
@@ -168,6 +169,7 @@ Overview::Outcome Overview::outcome() const {
 
 std::string Overview::verdict() const {
   const auto has = [&](Level level) { return !open_items(level).empty(); };
+  if (std::ranges::any_of(fit.rows, &Fit::Row::shortages)) return fit.verdict();
   if (has(Level::kRefused)) return "This would fail on " + chip + ".";
   if (has(Level::kDiffers)) return "This may give other results on " + chip + ".";
   if (total_calls == 0) return "Nothing ran on the npu device, so nothing was checked.";
@@ -182,6 +184,7 @@ std::vector<std::string> Overview::caveats() const {
   std::vector<std::string> sentences;
   if (ranks.empty()) return {"No process of the run started the npu device."};
   if (!is_card) sentences.push_back("The chip " + chip + " has no card's rules. Choose a card with --chip.");
+  if (fit.is_dry_run) sentences.emplace_back("This was a dry run, so no result was computed or checked.");
   if (!sanitized) sentences.emplace_back("Stream races were not checked. Add --sanitize.");
   if (occasional_waits > 0) {
     sentences.push_back("Not listed: " + counted(occasional_waits, "line") +

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "runtime/report/fit.h"
 #include "runtime/report/report.h"
 #include "runtime/report/tally.h"
 #include "runtime/settings/source_place.h"
@@ -59,6 +60,7 @@ struct Overview {
   bool has_many_ranks() const { return ranks.size() > 1; }
   bool is_checked() const { return is_card && total_calls > 0; }
 
+  Fit fit;
   std::string chip;
   bool is_card = false;
   bool sanitized = true;

@@ -116,11 +116,16 @@ void Report::add_memory_sample(int device, int64_t allocated, int64_t reserved) 
   seconds_per_sample_ = 2 * sample.seconds / kMostSamples;
 }
 
+Json describe_process(const Settings& settings) {
+  return Json::object({{"rank", rank_of_process()},
+                       {"chip", settings.chip->name},
+                       {"capacity", static_cast<int64_t>(settings.capacity())},
+                       {"sanitized", settings.sanitize}});
+}
+
 Json Report::to_json() const {
-  Json process = Json::object({{"rank", rank_of_process()},
-                               {"chip", settings_.chip->name},
-                               {"capacity", static_cast<int64_t>(settings_.capacity())},
-                               {"sanitized", settings_.sanitize}});
+  Json process = describe_process(settings_);
+  if (settings_.dry_run) process.add("dry_run", dry_run_());
   Json::Array findings, memory;
   {
     const std::lock_guard lock(mutex_);

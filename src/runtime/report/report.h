@@ -21,10 +21,14 @@ struct MemorySample {
   void keep_peaks(const MemorySample& other);
 };
 
+// The members that a process of the JSON report begins with.
+Json describe_process(const Settings& settings);
+
 // What one process has found and run, and its devices' memory over time. Thread-safe.
 class Report {
  public:
-  explicit Report(const Settings& settings) : settings_(settings) {}
+  explicit Report(const Settings& settings, Json (*dry_run)() = nullptr)
+      : settings_(settings), dry_run_(dry_run) {}
 
   // A new kind of finding reaches the files at once, so that a process that is killed loses only counts.
   void add(const Finding& finding, Exemption exemption);
@@ -46,6 +50,7 @@ class Report {
   Json to_json() const;
 
   const Settings& settings_;
+  Json (*const dry_run_)();
   const Clock::time_point start_ = Clock::now();
   // Taken before the other. It keeps an older state from replacing a newer one.
   std::mutex saving_mutex_;

@@ -84,6 +84,8 @@ Overview overview_of(const std::vector<std::string>& lines) {
   return Overview(processes);
 }
 
+}  // namespace
+
 void replace_file(const std::string& path, std::string_view text) {
   const std::string draft = path + ".part";
   std::ofstream file(draft);
@@ -95,8 +97,6 @@ void replace_file(const std::string& path, std::string_view text) {
     std::fprintf(stderr, "anypu: cannot write %s: %s\n", path.c_str(), std::strerror(errno));
   std::remove(draft.c_str());
 }
-
-}  // namespace
 
 std::string run_name(bool is_known_rank) {
   const auto is_set = [](const char* name) { return variable(name).has_value(); };

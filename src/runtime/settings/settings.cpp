@@ -52,6 +52,11 @@ std::string read_shuffle(std::string_view text, Settings& settings) {
   return settings.shuffle_seed ? "" : "a seed, which is a whole number from 0";
 }
 
+std::string read_steps(std::string_view text, Settings& settings) {
+  settings.steps = parse_number<int64_t>(text);
+  return settings.steps >= 1 ? "" : "a whole number from 1";
+}
+
 std::string read_levels(std::string_view text, Settings& settings) {
   settings.fail_on.clear();
   for (const std::string_view item : split(text, ',')) {
@@ -129,6 +134,15 @@ void settle_baseline(Settings& settings) {
   if (settings.fail_on.empty() && !settings.strict) settings.fail_on = {Level::kRefused};
 }
 
+void settle_dry_run(Settings& settings) {
+  if (!settings.dry_run) return;
+  if (settings.on_gpu) throw OptionError("a dry run computes next to nothing, so it cannot be on cuda");
+  const std::string played = variable("_ANYPU_PLAYED").value_or("");
+  for (const std::string_view item : split(played, ',')) {
+    if (const auto rank = parse_number<int64_t>(item)) settings.played_ranks.insert(*rank);
+  }
+}
+
 constexpr std::array kOptions{
     Option{"devices", "N", "how many devices there are (default: 1, or --nproc)", read_devices},
     Option{"memory", "SIZE", "each device's memory, such as 16GiB (default: the chip's)", read_memory},
@@ -148,6 +162,9 @@ constexpr std::array kOptions{
            read_baseline},
     Option{"report", "FILE", "write a report as .html, .md, .sarif or .json; may be repeated", read_reports,
            true},
+    Option{"dry-run", "", "run at full size without computing, and tell whether the job fits",
+           read_switch<&Settings::dry_run>},
+    Option{"steps", "N", "end the program after N optimizer steps", read_steps},
 };
 
 [[noreturn]] void refuse(std::string_view label, std::string_view text, std::string_view choices) {
@@ -195,6 +212,7 @@ Settings read_settings(const OptionValues& given, std::string_view prefix) {
     refuse(is_given ? std::string(prefix).append(option.name) : option.variable_name(), *text, choices);
   }
   settle_baseline(settings);
+  settle_dry_run(settings);
   const bool blocking = read_level("ASCEND_LAUNCH_BLOCKING", 0, 1, "0 or 1") == 1;
   const bool queued = read_level("TASK_QUEUE_ENABLE", 1, 2, "0, 1 or 2") != 0;
   settings.blocking = blocking || !queued;

@@ -27,6 +27,11 @@ struct Settings {
   // ASCEND_LAUNCH_BLOCKING=1 or TASK_QUEUE_ENABLE=0: operators finish before their call returns.
   bool blocking = false;
   bool sanitize = false;
+  bool dry_run = false;
+  // Of a job whose other ranks do not run, or empty. `anypu run --world` sets _ANYPU_PLAYED.
+  std::set<int64_t> played_ranks;
+  // The optimizer steps after which a Python program is ended.
+  std::optional<int64_t> steps;
   std::optional<uint64_t> shuffle_seed;
   std::set<Level> fail_on;
   bool strict = false;

@@ -7,7 +7,9 @@
 #include <ATen/MemoryOverlap.h>
 
 #include "distributed/named_groups.h"
+#include "npu/dry/observer.h"
 #include "npu/findings/calls.h"
+#include "npu/kernels/executor.h"
 #include "npu/launch/selection.h"
 #include "npu/rules/format_rules.h"
 #include "vendor_ops/framework/limits.h"
@@ -162,6 +164,7 @@ Values launch_call(const Call& call) {
                      .work = std::move(work),
                      .tiny = npu::is_tiny(std::ssize(uses->accesses), uses->elements),
                      .is_counted = false};
+  if (npu::is_dry_run()) launch.guess = npu::guess_for(overload.schema, call.arguments);
   if (definition.draws && definition.draws(call)) launch.draw = npu::Draw{generator_of(call)};
   if (std::ranges::count(overload.roles, Role::kPolled) > 0) {
     launch.tiny = false;

@@ -94,9 +94,9 @@ RACES = """
 """
 
 
-@pytest.mark.host_only("the null executor is the host's")
+@pytest.mark.host_only("a dry run needs no GPU")
 def test_the_variable_is_read_at_the_start_and_avoids_fragmentation():
-    assert run_on(FRAGMENTS, "--memory", "200MiB", _ANYPU_NULL_EXECUTOR="1").stdout == "160 True\n"
+    assert run_on(FRAGMENTS, "--memory", "200MiB", "--dry-run").stdout == "160 True\n"
 
 
 def test_the_sanitizer_and_shuffling_work_on_them():

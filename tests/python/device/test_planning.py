@@ -88,23 +88,3 @@ def test_record_stream_of_a_view_with_a_flag(make):
     before = view._use_count()
     view.record_stream(torch.npu.Stream())
     assert view._use_count() == before
-
-
-@pytest.mark.host_only("the null executor stands on the host's")
-def test_the_null_executor_gives_the_allocator_trace_of_the_demo():
-    code = f"""
-        import runpy, sys, torch
-        from anypu._native import C
-        torch.npu.memory._record_memory_history()
-        sys.argv[1:] = ["--steps", "3"]
-        runpy.run_path({str(ROOT / "examples" / "train_transformer.py")!r}, run_name="__main__")
-        counters = C.npu.dispatch_counters()
-        print(counters["plans_from_runs"] + counters["plans_from_trials"], file=sys.stderr)
-        for step in torch.npu.memory._snapshot()["device_traces"][0]:
-            print("trace", step["action"], step["size"])
-    """
-    real, null = run_on(code), run_on(code, _ANYPU_NULL_EXECUTOR="1")
-    traces = [[line for line in run.stdout.splitlines() if line.startswith("trace")] for run in (real, null)]
-    assert len(traces[0]) > 1000 and traces[0] == traces[1]
-    assert "loss: 0.000" in null.stdout and "loss: 5." in real.stdout
-    assert int(null.stderr.split()[-1]) == 0 < int(real.stderr.split()[-1])

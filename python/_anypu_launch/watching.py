@@ -1,5 +1,6 @@
-"""`anypu run --expect`: waits for the command, and then judges what its processes called."""
+"""`anypu run` with --expect or --dry-run: waits for the command, and then tells what its processes did."""
 
+import contextlib
 import os
 import resource
 import signal
@@ -7,19 +8,26 @@ import sys
 
 import _anypu_launch._options as _options
 
+from . import dry_run
 from .tally import new_tally
 
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 
 
-def run_expecting(program: list[str], environment: dict[str, str], expectations: list[str]) -> int:
+def run_watched(
+    program: list[str], environment: dict[str, str], expectations: list[str], is_dry: bool
+) -> int:
     """Returns the command's status, or 1 if it succeeded without a call that was expected."""
-    with new_tally(environment) as path:
+    with contextlib.ExitStack() as stack:
+        path = stack.enter_context(new_tally(environment)) if expectations else None
+        folder = stack.enter_context(dry_run.new_fits_folder(environment)) if is_dry else None
         status = _wait_for(program, environment)
-        tally = _options.Tally(path)
+        tally = path and _options.Tally(path)
+        if folder:
+            dry_run.print_table(folder, status)
     if status < 0:
         _end_by_signal(-status)
-    if status != 0:
+    if status != 0 or not tally:
         return status
     unmet = tally.unmet(expectations)
     print(f"anypu: {unmet or tally.summary()}", file=sys.stderr)
