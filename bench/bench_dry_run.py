@@ -33,7 +33,9 @@ def print_jobs() -> None:
     print(f"\n{'two steps of Trainer':24}{'seconds':>9}{'of CPU':>9}{'GiB':>7}")
     for name, (ranks, options) in JOBS.items():
         dry = [ANYPU, "run", "--dry-run", "--memory", "1TiB", "--steps", "2", "--world", str(ranks)]
-        seconds, cpu, memory = cost_of([*dry, str(EXAMPLES / "fit_with_trainer.py"), "--fsdp", *options.split()])
+        seconds, cpu, memory = cost_of(
+            [*dry, str(EXAMPLES / "fit_with_trainer.py"), "--fsdp", *options.split()]
+        )
         print(f"{name:24}{seconds:9.1f}{cpu:9.1f}{memory:7.2f}", flush=True)
 
 

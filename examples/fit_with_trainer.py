@@ -10,9 +10,24 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments
 
 SIZES = {
-    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32},
-    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
-    "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
+    "1B": {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+    },
+    "8B": {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    },
+    "70B": {
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+    },
 }
 WORDS = 128256
 
@@ -39,7 +54,9 @@ def main() -> None:
     options = parser.parse_args()
 
     sizes = SIZES[options.model] | ({"num_hidden_layers": options.layers} if options.layers else {})
-    config = LlamaConfig(vocab_size=WORDS, num_key_value_heads=8, max_position_embeddings=options.length, **sizes)
+    config = LlamaConfig(
+        vocab_size=WORDS, num_key_value_heads=8, max_position_embeddings=options.length, **sizes
+    )
     sharding = {"version": 2, "activation_checkpointing": options.recompute}
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
@@ -51,7 +68,9 @@ def main() -> None:
             gradient_checkpointing=options.recompute and not options.fsdp,
             **({"fsdp": True, "fsdp_config": sharding} if options.fsdp else {}),
         )
-        Trainer(AutoModelForCausalLM.from_config(config), arguments, train_dataset=RandomText(options.length)).train()
+        Trainer(
+            AutoModelForCausalLM.from_config(config), arguments, train_dataset=RandomText(options.length)
+        ).train()
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 #include "npu/findings/calls.h"
 #include "npu/findings/source_line.h"
 #include "npu/handles.h"
+#include "npu/kernels/executor.h"
 #include "runtime/dry/progress.h"
 
 namespace anypu::npu {
@@ -15,6 +16,9 @@ using runtime::MemoryKind;
 
 // The least that a kernel of the vendor's asks for. What it needs beyond that is not published.
 constexpr int64_t kSystemWorkspaceBytes = int64_t{16} << 20;
+// A row's largest score and its sum, each as eight floats.
+constexpr int64_t kRowStatisticsBytes = 64;
+constexpr int64_t kCausalMaskBytes = int64_t{2048} * 2048;
 // Enough for a few steps of a large model.
 constexpr size_t kMostSnapshotSteps = 200000;
 
@@ -46,7 +50,21 @@ void account_for(const runtime::Block& block) {
 }
 
 void account_for_free(runtime::Block& block) {
-  block.is_untouched = !Ledger::of_process().remove(block.address);
+  const Ledger::Entry entry = Ledger::of_process().remove(block.address);
+  block.is_untouched = !entry->holds_values;
+  if (entry->companion_bytes > 0)
+    take_outside_allocator(entry->origin.device, Ledger::Outside::kAttention, -entry->companion_bytes);
+}
+
+void account_for_attention(const at::Tensor& logsumexp, const at::Tensor& key, bool causal, bool drops) {
+  if (!is_dry_run() || !chip().is_card() || logsumexp.key_set().has(c10::DispatchKey::Python) ||
+      logsumexp.numel() == 0)
+    return;
+  const int64_t rows = logsumexp.numel();
+  const int64_t bytes = rows * kRowStatisticsBytes - static_cast<int64_t>(logsumexp.nbytes()) +
+                        (causal ? kCausalMaskBytes : 0) + (drops ? rows * key.size(2) / 8 : 0);
+  Ledger::of_process().add_companion(logsumexp.storage().data(), bytes);
+  take_outside_allocator(logsumexp.device().index(), Ledger::Outside::kAttention, bytes);
 }
 
 void account_for_shortage(int device, size_t bytes) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include "runtime/dry/ledger.h"
 #include "runtime/memory/block_pool.h"
 
@@ -11,6 +13,8 @@ void open_accounts();
 void account_for(const runtime::Block& block);
 // Before the block goes back to the allocator.
 void account_for_free(runtime::Block& block);
+// Adds what a card's fused attention keeps for backward beyond the CPU's. It does nothing in a real run.
+void account_for_attention(const at::Tensor& logsumexp, const at::Tensor& key, bool causal, bool drops);
 void account_for_shortage(int device, size_t bytes);
 
 // Takes memory that a card's allocator could not have, or with a negative number returns it.

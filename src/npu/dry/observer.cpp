@@ -1,5 +1,6 @@
 #include "npu/dry/observer.h"
 
+#include <cmath>
 #include <set>
 
 #include "npu/dry/footprint.h"
@@ -17,6 +18,14 @@ const std::set<std::string_view> kRankings{"aten::topk",
                                            "npu::npu_moe_gating_top_k_softmax_v2",
                                            "_C_ascend::moe_gating_top_k"};
 const std::set<std::string_view> kSingleChoices{"aten::argmax", "aten::argmin", "aten::max", "aten::min"};
+
+// `all`, and the two comparisons of which PyTorch composes `isfinite`.
+bool is_true_of_healthy_values(std::string_view name, c10::ArrayRef<c10::IValue> arguments) {
+  if (name == "aten::eq")
+    return arguments[1].isTensor() && arguments[1].toTensor().is_same(arguments[0].toTensor());
+  if (name == "aten::ne") return arguments[1].isDouble() && std::isinf(arguments[1].toDouble());
+  return name == "aten::all";
+}
 
 // Made-up values may be no valid arguments, which is no fault of the program's.
 bool runs_despite_doubt(Work& work, RandomDraw numbers) {
@@ -53,7 +62,9 @@ class DryObserver final : public LaunchObserver {
     if (launch.minds_values || kind == LaunchKind::kReplay || kind == LaunchKind::kWait ||
         kind == LaunchKind::kSignal)
       return work;
-    Footprint footprint(launch.name, launch.accesses, kind == LaunchKind::kHostRead);
+    const bool returns_value =
+        kind == LaunchKind::kHostRead && std::ranges::none_of(launch.accesses, &Access::writes);
+    Footprint footprint(launch.name, launch.accesses, returns_value);
     // An operator that communicates must run on all ranks or on none.
     const bool may_run = footprint.holds_values() && kind != LaunchKind::kCollective;
     return wrap_work(std::move(work), [footprint = std::move(footprint), guess = launch.guess, may_run](
@@ -72,7 +83,7 @@ void observe_dry_launches() {
 }
 
 Guess guess_for(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
-  if (schema.name() == "aten::all") return {Guess::Kind::kTrue};
+  if (is_true_of_healthy_values(schema.name(), arguments)) return {Guess::Kind::kTrue};
   const bool ranks = kRankings.contains(schema.name());
   if (!ranks && !kSingleChoices.contains(schema.name())) return {};
   const at::Tensor& scores = arguments[0].toTensor();

@@ -49,6 +49,8 @@ class DryAllocation {
   MemoryKind kind;
   bool is_labelled = false;
   uint64_t ordinal = 0;
+  // What a card's attention would keep for as long as this lives.
+  int64_t companion_bytes = 0;
   // Its first use decides the second.
   bool is_used = false;
   bool holds_values = false;

@@ -40,9 +40,9 @@ void Ledger::mark_peak(Account& account, int64_t reserved) const {
   account.freed_since_peak.clear();
 }
 
-bool Ledger::remove(const void* address) {
+Ledger::Entry Ledger::remove(const void* address) {
   const std::lock_guard lock(mutex_);
-  const Entry entry = std::move(live_.extract(address).mapped());
+  Entry entry = std::move(live_.extract(address).mapped());
   const DryAllocation::Origin& origin = entry->origin;
   if (holds_many_indices(*entry)) {
     index_bytes_ -= origin.requested;
@@ -52,7 +52,7 @@ bool Ledger::remove(const void* address) {
   Account& account = accounts_[origin.device];
   account.allocated -= static_cast<int64_t>(origin.size);
   if (entry->ordinal <= account.last_of_peak) account.freed_since_peak.push_back(entry);
-  return entry->holds_values;
+  return entry;
 }
 
 Ledger::Entry Ledger::find(const void* address) const {
@@ -71,6 +71,11 @@ Ledger::Entry Ledger::use(const void* address, bool as_indices) {
                                                      index_bytes_ + bytes <= kMostIndexBytesInAll);
   if (holds_many_indices(*entry)) index_bytes_ += bytes;
   return entry;
+}
+
+void Ledger::add_companion(const void* address, int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  live_.at(address)->companion_bytes += bytes;
 }
 
 void Ledger::label(const void* address, MemoryKind kind) {
@@ -130,7 +135,8 @@ Json Ledger::account_json(int device, const Account& account) const {
                             {"reserved", account.peak_reserved},
                             {"reserved_at_peak", account.reserved_at_peak},
                             {"workspace", outside[Outside::kWorkspace]},
-                            {"collective_buffers", outside[Outside::kCollectives]}});
+                            {"collective_buffers", outside[Outside::kCollectives]},
+                            {"attention", outside[Outside::kAttention]}});
   json.add("live", std::move(live));
   if (account.shortages == 0) return json;
   json.add("out_of_memory", Json::object({{"count", account.shortages},

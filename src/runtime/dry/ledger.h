@@ -15,8 +15,8 @@ namespace anypu::runtime {
 class Ledger {
  public:
   using Entry = std::shared_ptr<DryAllocation>;
-  // What a card takes beside its allocator.
-  enum class Outside : uint8_t { kWorkspace, kCollectives };
+  // What a card takes, and the allocator here does not.
+  enum class Outside : uint8_t { kWorkspace, kCollectives, kAttention };
   struct Shortage {
     const char* line;
     int64_t requested;
@@ -28,11 +28,12 @@ class Ledger {
 
   // `reserved` is the device's, with this allocation.
   void add(const DryAllocation::Origin& origin, MemoryKind guess, int64_t reserved);
-  // Returns whether it held values, which work on other streams may still use.
-  bool remove(const void* address);
+  Entry remove(const void* address);
   // Null for memory that is not the allocator's. The first use decides whether it holds values.
   Entry use(const void* address, bool as_indices);
 
+  // See DryAllocation::companion_bytes.
+  void add_companion(const void* address, int64_t bytes);
   // The first label stays.
   void label(const void* address, MemoryKind kind);
   // What outlives a step without a label is no activation.

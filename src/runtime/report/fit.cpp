@@ -29,6 +29,7 @@ Fit::Row read_row(const Json& process, const Json& device) {
                .reserved_at_peak = device["reserved_at_peak"].number(),
                .workspace = device["workspace"].number(),
                .collective_buffers = device["collective_buffers"].number(),
+               .attention = device["attention"].number(),
                .counts_outside = process["dry_run"]["counts_outside"].is_true(),
                .is_finished = process["dry_run"]["finished"].is_true(),
                .shortages = shortage["count"].number(),
@@ -99,10 +100,16 @@ std::vector<std::string> Fit::Row::details() const {
     sentences.push_back("Fragmentation: " + format_size(reserved_at_peak - total) +
                         " more was reserved than allocated at that moment.");
   }
-  if (workspace + collective_buffers > 0) {
-    sentences.push_back("Outside the allocator: " + format_size(collective_buffers) +
-                        " for collectives and " + format_size(workspace) + " of workspace" +
-                        (counts_outside ? "." : ", which are not taken from --memory."));
+  parts.clear();
+  for (const auto& [bytes, use] : {std::pair(collective_buffers, " for collectives"),
+                                   {attention, " that attention keeps"},
+                                   {workspace, " of workspace"}}) {
+    if (bytes > 0) parts.push_back(format_size(bytes) + use);
+  }
+  if (!parts.empty()) {
+    sentences.push_back(
+        "Beside these figures a card needs " + first_few(parts, parts.size()) +
+        (counts_outside ? ", which are not usable." : ", which are not taken from --memory."));
   }
   if (steps == 0) sentences.emplace_back("No optimizer step ended, so the optimizer's state may be missing.");
   return sentences;

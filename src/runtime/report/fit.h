@@ -16,9 +16,8 @@ inline constexpr std::array<std::string_view, 5> kMemoryKinds{"weights", "gradie
                                                               "activations", "buffers"};
 
 inline constexpr std::string_view kLeftOutOfFit =
-    "This is an estimate. It leaves out kernels' workspaces beyond the smallest, the padding of private "
-    "formats, "
-    "and what the card's runtime keeps for itself.";
+    "This is an estimate. It leaves out large workspaces of kernels, and what the card's runtime keeps for "
+    "itself.";
 
 // The answer of a dry run, as a reader is shown it. Paths are from the project's root.
 struct Fit {
@@ -31,9 +30,8 @@ struct Fit {
   // One device of one rank.
   struct Row {
     std::string name() const;
-    int64_t usable() const {
-      return std::max<int64_t>(capacity - (counts_outside ? workspace + collective_buffers : 0), 0);
-    }
+    int64_t outside() const { return workspace + collective_buffers + attention; }
+    int64_t usable() const { return std::max<int64_t>(capacity - (counts_outside ? outside() : 0), 0); }
     bool fits() const { return shortages == 0 && is_finished; }
     std::string verdict() const;
     // Sentences on what is live at the peak by kind, on fragmentation, and on what lies outside the
@@ -41,7 +39,7 @@ struct Fit {
     std::vector<std::string> details() const;
 
     int64_t rank, device, steps, capacity, allocated, reserved, reserved_at_peak, workspace,
-        collective_buffers;
+        collective_buffers, attention;
     // With --memory, all of the capacity is the allocator's.
     bool counts_outside;
     bool is_finished;

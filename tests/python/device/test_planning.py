@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from support import ROOT, blocked_stream, busy, run_on, since
+from support import blocked_stream, busy, since
 
 
 @pytest.mark.host_only("the GPU's kernel has other statistics")

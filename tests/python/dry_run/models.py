@@ -1,5 +1,8 @@
 """Small jobs whose larger tensors pass the size that a dry run computes. Each returns its step."""
 
+import gc
+import itertools
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -33,7 +36,8 @@ class Experts(nn.Module):
         super().__init__()
         self.router = nn.Linear(WIDTH, 8)
         self.experts = nn.ModuleList(
-            nn.Sequential(nn.Linear(WIDTH, 18 * WIDTH), nn.SiLU(), nn.Linear(18 * WIDTH, WIDTH)) for _ in range(4 * 2)
+            nn.Sequential(nn.Linear(WIDTH, 18 * WIDTH), nn.SiLU(), nn.Linear(18 * WIDTH, WIDTH))
+            for _ in range(4 * 2)
         )
 
     def forward(self, x):
@@ -141,8 +145,6 @@ def pipeline():
 
 def trace_of(name, steps=2):
     """What the job asks of the allocator, in order, and its peak."""
-    import gc
-
     torch.manual_seed(0)
     gc.collect(), gc.disable()
     torch.npu.empty_cache()
@@ -156,5 +158,10 @@ def trace_of(name, steps=2):
     trace = torch.npu.memory._snapshot()["device_traces"][torch.npu.current_device()]
     torch.npu.memory._record_memory_history(None)
     gc.enable()
-    requests = [(each["action"], each["size"]) for each in trace if each["action"] in ("alloc", "free_requested")]
+    steps = [
+        (each["action"], each["size"]) for each in trace if each["action"] in ("alloc", "free_requested")
+    ]
+    # Autocast empties its cache in the order of a hash of addresses.
+    runs = itertools.groupby(steps, key=lambda step: step[0])
+    requests = [step for action, run in runs for step in (run if action == "alloc" else sorted(run))]
     return requests, torch.npu.max_memory_allocated() - before

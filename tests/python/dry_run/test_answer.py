@@ -39,7 +39,9 @@ def test_a_job_that_fits(tmp_path):
     assert "weights 4.00 GiB, gradients 4.00 GiB, optimizer state 11.00 GiB" in result.stderr
     [device] = answer["devices"]
     assert sum(holder["bytes"] for holder in device["live"]) == device["allocated"] <= device["reserved"]
-    assert [holder["line"] for holder in device["live"] if holder["kind"] == "weights"][0].endswith(":2 in <module>")
+    assert [holder["line"] for holder in device["live"] if holder["kind"] == "weights"][0].endswith(
+        ":2 in <module>"
+    )
     assert [(read["operator"], read["count"]) for read in answer["unknown_reads"]] == [("aten::item", 2)]
     page = (tmp_path / "fit.html").read_text()
     assert "Will it fit?" in page and "<svg" in page and "<b>train" not in page
@@ -77,7 +79,7 @@ def test_a_race_is_found_at_full_size():
     code = """
         import torch
         with torch.npu.stream(torch.npu.Stream()):
-            x = torch.ones(10 << 30, device="npu")
+            x = torch.ones(5 << 30, device="npu")
         x + 1
     """
     assert "Stream race" in run_on(code, "--dry-run", "--sanitize", status=1).stderr
@@ -106,8 +108,14 @@ else:
 
 def test_two_ranks_of_many():
     result = run_on(WORLD, "--dry-run", "--world", " 511", "--ranks", "510, 0", PYTHONUNBUFFERED="")
-    assert sorted(result.stdout.splitlines()) == ["0 0 1533 511.0 ['run'] [0] 0 1", "510 6 1533 511.0 ['run'] [510] 510 1"]
-    assert re.findall(r"^  (rank \d+, npu:\d).* fits", result.stderr, re.M) == ["rank 0, npu:0", "rank 510, npu:6"]
+    assert sorted(result.stdout.splitlines()) == [
+        "0 0 1533 511.0 ['run'] [0] 0 1",
+        "510 6 1533 511.0 ['run'] [510] 510 1",
+    ]
+    assert re.findall(r"^  (rank \d+, npu:\d).* fits", result.stderr, re.M) == [
+        "rank 0, npu:0",
+        "rank 510, npu:6",
+    ]
     assert "480.00 MiB for collectives" in result.stderr
 
 

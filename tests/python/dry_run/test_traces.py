@@ -1,13 +1,10 @@
 """A dry run asks of the allocator exactly what a real run does."""
 
-import json
-import sys
-
 import pytest
 
 from distributed.ranks import joined
 from dry_run.models import trace_of
-from support import ANYPU, ROOT, run
+from support import ROOT, run_on
 
 
 @pytest.fixture(scope="module")
@@ -33,16 +30,19 @@ def test_experts_are_within_five_percent(job, real):
 
 
 PLAYED = """
-import json, os, torch, torch.distributed as dist
+import os, torch, torch.distributed as dist
 from dry_run.models import trace_of
 torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("hccl")
-print(json.dumps([trace_of(name)[0] for name in ("fsdp2", "tensor_parallel")]))
+traces = [trace_of(name)[0] for name in ("fsdp2", "tensor_parallel")]
+if dist.get_rank():
+    print(traces)
 """
 
 
-def test_a_played_rank_matches_that_of_a_whole_run(job):
-    options = ["--dry-run", "--world", "2", "--ranks", "1"]
-    played = run(ANYPU, "run", *options, sys.executable, "-c", PLAYED, cwd=ROOT / "tests" / "python")
-    whole = [job.run(trace_of, name)[1][0] for name in ("fsdp2", "tensor_parallel")]
-    assert json.loads(played.stdout) == json.loads(json.dumps(whole))
+def test_a_played_rank_matches_that_of_a_whole_run():
+    played, whole = (
+        run_on(PLAYED, "--dry-run", *options.split(), cwd=ROOT / "tests" / "python").stdout
+        for options in ("--world 2 --ranks 1", "--nproc 2")
+    )
+    assert played == whole and played.count("alloc") > 500

@@ -33,7 +33,7 @@ def test_a_healthy_step_is_made_up(rank, size):
     assert torch.isfinite(x.sum() / (x > 0).sum()) and x.half().sum().mul(65536).isfinite()
     # No valid input could make these fail.
     torch._assert_async(x.sum() > 5)
-    assert torch.linalg.cholesky(x[:3, :3] * 1).cpu().shape == (3, 3)
+    assert torch.ones(3).npu()[(x[0, :2] * 9).long()].cpu().shape == (2,)
 
 
 @on_every_rank
@@ -72,6 +72,19 @@ def test_experts_are_loaded_evenly(rank, size):
         routed = torch.zeros_like(scores).int().scatter(1, scores.topk(4)[1], 1).bool()
         assert scores.masked_select(routed).shape == (4096 * 4,)
         assert F.one_hot(scores.topk(4)[1], experts).sum((0, 1)).unique().tolist() == [4096 * 4 // experts]
+
+
+@on_every_rank
+def test_what_a_card_keeps_of_attention_is_not_free(rank, size):
+    def taken_outside():
+        free, total = torch.npu.mem_get_info()
+        return total - free - torch.npu.memory_reserved()
+
+    heads, before = large(1, 32, 4096, 128).requires_grad_(), taken_outside()
+    y = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+    assert taken_outside() - before == 32 * 4096 * (64 - 4) + 2048 * 2048
+    y.sum().backward()
+    assert taken_outside() == before
 
 
 @on_every_rank

@@ -16,7 +16,7 @@ from anypu._native import C
 from ..patching import Patch
 
 # No reader of checkpoints takes it.
-_NOTE = b"anypu: a dry run saved this note in the place of tensors, whose values meant nothing.\n"
+_NOTE = b"# anypu: a dry run saved this note in the place of tensors, whose values meant nothing.\n"
 
 
 class _Search(pickle.Pickler):

@@ -35,9 +35,6 @@ class ProcessGroupGloo(C.distributed.ProcessGroupShm):  # type: ignore[name-defi
     # PyTorch writes Gloo's options here.
     options = SimpleNamespace()
 
-    def monitored_barrier(self, *_: object, **__: object) -> None:
-        """Every peer is taken to have come."""
-
 
 def _from_a_peer(function: Callable[..., Any], is_broadcast: bool) -> Callable[..., Any]:
     """An object cannot be made up, so the caller keeps its own, or learns that it has none."""
@@ -62,6 +59,7 @@ def _from_a_peer(function: Callable[..., Any], is_broadcast: bool) -> Callable[.
 
 def _patch_c10d(c10d: ModuleType) -> None:
     vars(c10d)["ProcessGroupGloo"] = ProcessGroupGloo
+    vars(c10d)["monitored_barrier"] = vars(dist)["monitored_barrier"] = lambda *_, **__: None
     for name in ("broadcast_object_list", "scatter_object_list", "recv_object_list"):
         vars(c10d)[name] = vars(dist)[name] = _from_a_peer(vars(c10d)[name], name.startswith("broadcast"))
 
@@ -80,7 +78,7 @@ PLAYED_PATCHES = [
     ),
     Patch(
         "torch.distributed.distributed_c10d",
-        "ProcessGroupGloo broadcast_object_list scatter_object_list recv_object_list",
+        "ProcessGroupGloo monitored_barrier broadcast_object_list scatter_object_list recv_object_list",
         "Gloo would wait for all ranks, and no peer sends objects.",
         _patch_c10d,
     ),

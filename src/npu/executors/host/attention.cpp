@@ -10,6 +10,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include "npu/dry/accounting.h"
 #include "npu/executors/host/dropout_attention.h"
 #include "npu/handles.h"
 #include "npu/kernels/alias.h"
@@ -72,11 +73,13 @@ auto fused_attention(const Tensor& query, const Tensor& key, const Tensor& value
   if (!cpu_kernel_takes(query, key, value, mask.value_or(Tensor()), dropout)) {
     auto [output, logsumexp, same_seed, offset] =
         attend_with_dropout({query, key, value, mask.value_or(Tensor()), dropout, causal, scale}, seed);
+    account_for_attention(logsumexp, key, causal, dropout > 0);
     return std::tuple(std::move(output), std::move(logsumexp), Tensor(), Tensor(), query.sym_size(2),
                       key.sym_size(2), std::move(same_seed), std::move(offset), Tensor());
   }
   auto [output, logsumexp] =
       at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout, causal, mask, scale);
+  account_for_attention(logsumexp, key, causal, /*drops=*/false);
   // Without dropout, the random state that backward would need is never read.
   const auto unused = [] { return at::empty({}, at::kLong); };
   return std::tuple(std::move(output), std::move(logsumexp), Tensor(), Tensor(), query.sym_size(2),
