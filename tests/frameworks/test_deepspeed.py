@@ -24,18 +24,33 @@ def train_with_zero_3():
     deepspeed.init_distributed("hccl")
     torch.npu.memory._record_memory_history(context=None)
     model = torch.nn.Sequential(torch.nn.Linear(512, 4096), torch.nn.SiLU(), torch.nn.Linear(4096, 512))
-    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=ZERO_3)
+    engine, *_ = deepspeed.initialize(
+        model=model, optimizer=torch.optim.AdamW(model.parameters()), config=ZERO_3
+    )
     for _ in range(3):
         engine.backward(engine(torch.randn(4, 512).bfloat16().npu()).float().square().mean())
         engine.step()
     trace = torch.npu.memory._snapshot()["device_traces"][torch.npu.current_device()]
-    steps = [(step["action"], step["size"]) for step in trace if step["action"] in ("alloc", "free_requested")]
+    steps = [
+        (step["action"], step["size"]) for step in trace if step["action"] in ("alloc", "free_requested")
+    ]
     Path(f"trace{os.environ['RANK']}.json").write_text(json.dumps(steps))
 
 
 def traces_of(folder, *options):
     folder.mkdir()
-    command = [sys.executable, "-m", "anypu", "run", "--nproc", "2", "--fail-on", "refused", *options, __file__]
+    command = [
+        sys.executable,
+        "-m",
+        "anypu",
+        "run",
+        "--nproc",
+        "2",
+        "--fail-on",
+        "refused",
+        *options,
+        __file__,
+    ]
     subprocess.run(command, cwd=folder, check=True, timeout=600)
     return [json.loads((folder / f"trace{rank}.json").read_text()) for rank in range(2)]
 

@@ -20,7 +20,9 @@ GIB = 1 << 30
 def test_the_cache_of_a_large_model(tmp_path):
     config = transformers.Qwen3Config(**SIZES, **HEADS, architectures=["Qwen3ForCausalLM"], dtype="bfloat16")
     config.save_pretrained(tmp_path)
-    with started(tmp_path, ["--dry-run"], [sys.executable, "-c", START], VLLM_ENABLE_V1_MULTIPROCESSING="0") as process:
+    with started(
+        tmp_path, ["--dry-run"], [sys.executable, "-c", START], VLLM_ENABLE_V1_MULTIPROCESSING="0"
+    ) as process:
         status = process.wait(1500)
     output = (tmp_path / "output.txt").read_text()
     assert status == 0 and "This fits" in output, output[-6000:]
