@@ -1,4 +1,4 @@
-"""Megatron with MindSpeed, and MindSpeed-LLM: fused and parallel, against one rank without fused operators."""
+"""Megatron with MindSpeed, and MindSpeed-LLM: fused and parallel, against one rank that is neither."""
 
 import functools
 from pathlib import Path
@@ -11,12 +11,14 @@ COMMON = """
     --num-attention-heads 4 --group-query-attention --num-query-groups 2 --seq-length 64
     --max-position-embeddings 64 --position-embedding-type rope --normalization RMSNorm --swiglu
     --disable-bias-linear --untie-embeddings-and-output-weights --attention-dropout 0 --hidden-dropout 0
-    --init-method-std 0.08 --bf16 --micro-batch-size 1 --global-batch-size 4 --lr 1e-3 --lr-decay-style constant
+    --init-method-std 0.08 --bf16 --micro-batch-size 1 --global-batch-size 4 --lr 1e-3
+    --lr-decay-style constant
     --mock-data --tokenizer-type NullTokenizer --vocab-size 4351 --num-workers 0 --eval-iters 0
     --eval-interval 1000 --log-interval 1 --no-masked-softmax-fusion --ckpt-format torch_dist
 """
 EXPERTS = """
-    --num-experts 4 --moe-router-topk 2 --moe-router-load-balancing-type none --moe-token-dispatcher-type alltoall
+    --num-experts 4 --moe-router-topk 2 --moe-router-load-balancing-type none
+    --moe-token-dispatcher-type alltoall
 """
 PLAIN = "--no-gradient-accumulation-fusion --no-rope-fusion --no-bias-swiglu-fusion"
 FUSED = "--use-flash-attn --use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb"

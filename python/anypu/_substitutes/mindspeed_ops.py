@@ -80,7 +80,7 @@ def _add_grouped_products(x: Tensor, weight: Tensor, group_list: Tensor, grad: T
     _npu.npu_grouped_matmul_add_(grad, x, weight, group_list)
 
 
-_GROUPED = {
+_GROUPED: dict[str, Callable[..., Any]] = {
     "npu_gmm": _grouped_product,
     "npu_gmm_backward": _both_gradients,
     "npu_gmm_backward_fusion": _input_gradient,

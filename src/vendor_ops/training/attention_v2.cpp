@@ -6,6 +6,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 
+#include "npu/handles.h"
 #include "vendor_ops/cores/attention/layouts.h"
 #include "vendor_ops/framework/registry.h"
 #include "vendor_ops/training/schemas.h"
@@ -100,6 +101,12 @@ Facts second_version_facts(const Arguments& a) {
   return facts;
 }
 
+// A 950's kernel makes the mask itself. Without a seed it would drop the same entries in every call, so this
+// draws.
+bool takes_given_seed(const NpuFusionAttentionV2& a) {
+  return npu::chip().series == "950" && (a.seed != 0 || a.offset != 0);
+}
+
 #define ANYPU_ATTENTION_V2_CONTRACT "query: float, query_rope: query, key_rope: query, pse_type = 1|0|2|3"
 
 const Define<NpuFusionAttentionV2> kAttentionV2({
@@ -115,11 +122,13 @@ const Define<NpuFusionAttentionV2> kAttentionV2({
     .draws =
         [](const auto& a) {
           const Call first = outline_of(a);
-          return first.overload->definition.draws(first);
+          return !takes_given_seed(a) && first.overload->definition.draws(first);
         },
     .compute =
         [](const auto& a, Results out) {
-          const Call first = with_rewritten_values(a, a.scale);
+          Call first = with_rewritten_values(a, a.scale);
+          if (takes_given_seed(a))
+            first.numbers = {static_cast<uint64_t>(a.seed), static_cast<uint64_t>(a.offset)};
           first.overload->definition.compute(first, out);
         },
     .gradient = R"(

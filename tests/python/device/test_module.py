@@ -44,7 +44,7 @@ def test_options_are_checked_and_stored():
     torch.npu.set_option({"MM_BMM_ND_ENABLE": "disable", "UNKNOWN": 1})
     assert not torch.npu.get_mm_bmm_format_nd()
     torch.npu.set_mm_bmm_format_nd()
-    with pytest.raises(ValueError, match="value of ACL_OP_DEBUG_LEVEL should be in .'0', '1'"):
+    with pytest.raises(ValueError, match=r"value of ACL_OP_DEBUG_LEVEL should be in .'0', '1'"):
         torch.npu.set_option({"ACL_OP_DEBUG_LEVEL": 9})
 
 

@@ -39,9 +39,8 @@ def test_a_job_that_fits(tmp_path):
     assert "weights 4.00 GiB, gradients 4.00 GiB, optimizer state 11.00 GiB" in result.stderr
     [device] = answer["devices"]
     assert sum(holder["bytes"] for holder in device["live"]) == device["allocated"] <= device["reserved"]
-    assert [holder["line"] for holder in device["live"] if holder["kind"] == "weights"][0].endswith(
-        ":2 in <module>"
-    )
+    [weights] = (holder for holder in device["live"] if holder["kind"] == "weights")
+    assert weights["line"].endswith(":2 in <module>")
     assert [(read["operator"], read["count"]) for read in answer["unknown_reads"]] == [("aten::item", 2)]
     page = (tmp_path / "fit.html").read_text()
     assert "Will it fit?" in page and "<svg" in page and "<b>train" not in page
@@ -95,8 +94,10 @@ dist.broadcast_object_list(name := [None if rank else "run"], group=gloo)
 dist.broadcast_object_list(own := [rank], src=7)
 dist.all_gather_object(all_ranks := [None] * 511, rank)
 dist.broadcast(flag := torch.tensor([int(rank == 0)]).npu(), 0)
-dist.recv(x := torch.empty(1 << 28, device="npu"), 5), dist.send(x, 6), dist.barrier(), dist.monitored_barrier(gloo)
-print(rank, torch.npu.current_device(), count.item(), on_cpu.item(), name, own, all_ranks[9], flag.item(), flush=True)
+dist.recv(x := torch.empty(1 << 28, device="npu"), 5), dist.send(x, 6)
+dist.barrier(), dist.monitored_barrier(gloo)
+print(rank, torch.npu.current_device(), count.item(), on_cpu.item(),
+      name, own, all_ranks[9], flag.item(), flush=True)
 try:
     dist.recv_object_list([None], 5)
 except RuntimeError as error:

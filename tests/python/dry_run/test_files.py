@@ -19,7 +19,8 @@ SAVES = """
         torch.save(state, file)
     torch.save(state, "draft"), os.replace("draft", "atomic.pt")
     os.close(os.open("low.pt", os.O_WRONLY | os.O_TRUNC))
-    safetensors.torch.save_file(state, "model.safetensors"), safetensors.torch.save_file(state, "new.safetensors")
+    safetensors.torch.save_file(state, "model.safetensors")
+    safetensors.torch.save_file(state, "new.safetensors")
     dcp.save(state, checkpoint_id="sharded"), dcp.save(state, checkpoint_id="new-sharded")
     pathlib.Path("latest").write_text("9")
     shutil.rmtree("step-1"), shutil.move("step-2", "away"), os.remove("latest")
@@ -33,7 +34,8 @@ SAVES = """
 
 
 def test_saving_keeps_every_earlier_file(tmp_path):
-    names = "path.pt data.pt opened.pt atomic.pt low.pt model.safetensors sharded/.metadata latest step-1/a/b step-2/c"
+    names = "path.pt data.pt opened.pt atomic.pt low.pt model.safetensors"
+    names += " sharded/.metadata latest step-1/a/b step-2/c"
     for name in [*names.split(), "log"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("real")
@@ -50,10 +52,12 @@ def test_saving_keeps_every_earlier_file(tmp_path):
 
 LOADS = """
     import psutil, torch, safetensors.torch, torch.distributed.checkpoint as dcp
+    from safetensors.torch import load_file
     def load_all(prefix, state):
         for loaded in (torch.load(prefix + ".pt"), torch.load(prefix + ".pt", "npu"),
-                       safetensors.torch.load_file(prefix + ".st"), safetensors.torch.load_file(prefix + ".st", "npu:0")):
-            assert loaded["weight"].to(torch.bfloat16).npu().shape == state["weight"].shape and loaded["step"] == 7
+                       load_file(prefix + ".st"), load_file(prefix + ".st", "npu:0")):
+            assert loaded["weight"].to(torch.bfloat16).npu().shape == state["weight"].shape
+            assert loaded["step"] == 7
             yield loaded
         dcp.load(state, checkpoint_id=prefix)
         assert state["step"] == 7

@@ -324,3 +324,13 @@ def test_a_barrier_holds_the_stream_until_all_have_come(rank, size):
     if rank == 1:
         torch_npu._npu_distribute_barrier(x, name, size)
     assert x.tolist() == [1, 1]
+
+
+@on_every_rank
+def test_a_950_drops_attention_by_the_given_seed(rank, size):
+    x = torch.randn(2, 16, 32).half().npu()
+    first, again, other = (
+        torch.ops.npu.npu_fusion_attention_v2(x, x, x, 2, "BSH", keep_prob=0.5, seed=seed, offset=8)
+        for seed in (3, 3, 4)
+    )
+    assert first[4:6] == (3, 8) and first[0].equal(again[0]) and not first[0].equal(other[0])

@@ -3,8 +3,6 @@
 import atexit
 import os
 
-import torch
-
 from anypu._native import C
 from torch_npu.npu import _memory_tools
 
@@ -23,7 +21,7 @@ def start() -> None:
 
 
 def _dump_snapshot() -> None:
-    if torch.npu.is_initialized():
+    if C.npu.started():
         stem, _ = os.path.splitext(os.fsdecode(C.npu.report_paths()[0]))
         with kept_files.allowed():
             _memory_tools.dump_snapshot(f"{stem}.rank{os.environ.get('RANK', 0)}.pickle")

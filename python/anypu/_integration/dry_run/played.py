@@ -25,7 +25,7 @@ def _meet_in_a_file(rendezvous: ModuleType) -> None:
     vars(rendezvous)["_create_c10d_store"] = create_store
 
 
-class ProcessGroupGloo(C.distributed.ProcessGroupShm):  # type: ignore[name-defined]
+class ProcessGroupGloo(C.distributed.ProcessGroupShm):
     """PyTorch gives it the ranks of its group only once it is made, so it takes them from its maker."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
@@ -45,7 +45,9 @@ def _from_a_peer(function: Callable[..., Any], is_broadcast: bool) -> Callable[.
         given = signature.bind(*args, **kwargs).arguments
         sender, group = given.get("src") or 0, given.get("group")
         if given.get("group_src") is not None:
-            sender = dist.get_global_rank(group or dist.group.WORLD, given["group_src"])
+            sender = dist.get_global_rank(
+                group or dist.distributed_c10d._get_default_group(), given["group_src"]
+            )
         if sender in C.npu.played_ranks() if is_broadcast else sender == dist.get_rank():
             return function(*args, **kwargs)
         if not is_broadcast:
