@@ -1,3 +1,6 @@
+#include <fcntl.h>
+#include <sys/stat.h>
+
 #include "bindings/python_traceback.h"
 #include "bindings/submodule.h"
 #include "npu/dry/accounting.h"
@@ -20,6 +23,16 @@ void label_tensors(MemoryKind kind, const std::vector<at::Tensor>& tensors) {
   }
 }
 
+// In nanoseconds, if the file system records it. Python cannot ask.
+std::optional<int64_t> birth_of_file(const std::string& path, std::optional<int> folder, bool follows) {
+  struct statx found{};
+  const int flags = follows ? 0 : AT_SYMLINK_NOFOLLOW;
+  if (statx(folder.value_or(AT_FDCWD), path.c_str(), flags, STATX_BTIME, &found) != 0 ||
+      (found.stx_mask & STATX_BTIME) == 0)
+    return std::nullopt;
+  return found.stx_btime.tv_sec * 1'000'000'000 + found.stx_btime.tv_nsec;
+}
+
 const Submodule kNpuDryRun("npu", [](py::module_& module) {
   module.def("is_dry_run", [] { return runtime::Runtime::settings().dry_run; });
   module.def("most_steps", [] { return runtime::Runtime::settings().steps; });
@@ -28,6 +41,7 @@ const Submodule kNpuDryRun("npu", [](py::module_& module) {
     const std::vector<std::string>& paths = runtime::Runtime::settings().reports;
     return std::vector<py::bytes>(paths.begin(), paths.end());
   });
+  module.def("birth_of_file", birth_of_file);
   module.attr("MOST_VALUE_BYTES") = runtime::kMostValueBytes;
   py::enum_<MemoryKind>(module, "MemoryKind", py::module_local())
       .value("WEIGHTS", MemoryKind::kWeights)

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 
-from support import run_on
+from support import run_on, run_plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -48,6 +48,41 @@ def test_saving_keeps_every_earlier_file(tmp_path):
     with pytest.raises(safetensors.SafetensorError):
         safetensors.torch.load_file(tmp_path / "new.safetensors")
     assert not (tmp_path / "new-sharded" / ".metadata").exists()
+
+
+OTHER_WAYS = """
+    import os, pickle, shutil, tarfile, tempfile, anypu, numpy, safetensors.numpy, torch
+    from os import remove
+    from safetensors.torch import save_file
+    from torch import save
+    anypu.npu.enable(dry_run=True)
+    layer = torch.nn.Linear(2, 2)
+    save(layer, "early.pt"), save_file(layer.state_dict(), "early.st"), remove("early")
+    safetensors.numpy.save_file({"x": numpy.ones(2)}, "numpy.st")
+    tarfile.open("model.tar", "w").close()
+    torch.jit.trace(layer, torch.ones(2)).save("script.pt")
+    for name, flags in (("written", os.O_WRONLY), ("updated", os.O_RDWR)):
+        with os.fdopen(os.open(name, flags | os.O_CREAT), "w") as file:
+            file.write("d")
+    with open("updated", "r+") as file:
+        assert file.read() == "deal"
+    os.chmod("touched", 0o600), os.link("touched", "twin"), open("touched", "w").close()
+    shutil.rmtree("out"), os.makedirs("out"), open("out/old", "x").close()
+    os.remove("last"), os.symlink("nowhere", "last")
+    os.symlink("early", "own"), os.remove("own")
+    tempfile.NamedTemporaryFile(dir=".").close()
+    assert pickle.loads(pickle.dumps((os.remove, open))) == (os.remove, open)
+"""
+
+
+def test_other_ways_to_change_a_file(tmp_path):
+    names = "early.pt early.st early numpy.st model.tar script.pt written updated touched out/old"
+    (tmp_path / "out").mkdir(), (tmp_path / "out/done").touch(), (tmp_path / "last").symlink_to("out")
+    for name in names.split():
+        (tmp_path / name).write_text("real")
+    assert "'.'" not in run_plain(OTHER_WAYS, cwd=tmp_path).stderr
+    assert [name for name in names.split() if (tmp_path / name).read_text() != "real"] == []
+    assert (tmp_path / "last/done").exists() and not (tmp_path / "own").exists()
 
 
 LOADS = """

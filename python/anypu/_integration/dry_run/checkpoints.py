@@ -14,6 +14,7 @@ import torch
 from anypu._native import C
 
 from ..patching import Patch
+from .rebinding import rebind
 
 # No reader of checkpoints takes it.
 _NOTE = b"# anypu: a dry run saved this note in the place of tensors, whose values meant nothing.\n"
@@ -51,6 +52,10 @@ def _write_note(file: Any) -> None:
         opened.write(_NOTE)
 
 
+def _save_note(tensors: object = None, filename: Any = None, *_: Any, **__: Any) -> None:
+    _write_note(filename)
+
+
 def _patch_serialization(serialization: ModuleType) -> None:
     save, load = serialization.save, serialization.load
 
@@ -75,14 +80,24 @@ def _patch_serialization(serialization: ModuleType) -> None:
             f, kwargs["mmap"] = os.fspath(f), True
         return load(f, *args, **kwargs)
 
-    for owner in (serialization, torch):
-        vars(owner).update(save=save_without_values, load=load_by_mapping)
+    rebind({save: save_without_values, load: load_by_mapping})
 
 
 def _patch_safetensors(module: ModuleType) -> None:
-    vars(module).update(
-        save_file=lambda tensors, filename, *_, **__: _write_note(filename), save=lambda *_, **__: _NOTE
-    )
+    rebind({module.save_file: _save_note, module.save: lambda *_, **__: _NOTE})
+
+
+def _patch_safetensors_writer(module: ModuleType) -> None:
+    rebind({module.serialize_file: _save_note})
+
+
+def _patch_script(native: ModuleType) -> None:
+    native.ScriptModule.save = native.ScriptModule._save_for_mobile = _save_note
+    native.ScriptModule.save_to_buffer = lambda *_, **__: _NOTE
+
+
+def _patch_export(export: ModuleType) -> None:
+    rebind({export.save: lambda ep, f, **_: _write_note(f)})
 
 
 def _patch_reader(filesystem: ModuleType) -> None:
@@ -107,6 +122,9 @@ def _patch_saver(saver: ModuleType) -> None:
 
 CHECKPOINT_PATCHES = [
     Patch("torch.serialization", "save load", "A dry run must keep checkpoints apart.", _patch_serialization),
+    Patch("torch._C", "ScriptModule.save", "A dry run must save no model.", _patch_script),
+    Patch("torch.export", "save", "A dry run must save no model.", _patch_export),
+    Patch("safetensors", "serialize_file", "It writes where nothing guards it.", _patch_safetensors_writer),
     Patch("safetensors.torch", "save save_file", "A dry run must save no checkpoint.", _patch_safetensors),
     Patch(
         "torch.distributed.checkpoint.filesystem",
