@@ -15,6 +15,7 @@ from .inherit import DRY_START_VARIABLE, FITS_VARIABLE
 
 _MOST_RANKS = 2**20
 _RANKS_OF_A_MACHINE = 8
+_SECONDS_TO_END = 3
 
 
 def read_world(size: str | None, ranks: str | None) -> tuple[int, list[int]] | None:
@@ -96,6 +97,12 @@ def _play(program: list[str]) -> int:
             if None not in statuses.values():
                 return 0
             time.sleep(0.02)
+    except KeyboardInterrupt:
+        # A terminal has interrupted the ranks too, and they have their figures to write.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for process in ranks.values():
+                process.wait(_SECONDS_TO_END)
+        raise
     finally:
         for process in ranks.values():
             process.kill()

@@ -5,6 +5,7 @@ import weakref
 from types import TracebackType
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -25,11 +26,13 @@ def steps_of(optimizer: Optimizer) -> int:
     return _counts.get(optimizer, 0)
 
 
+@_disable_dynamo
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     if steps_of(optimizer) == C.npu.most_steps():
         _end()
 
 
+@_disable_dynamo
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     global _is_ending
     _counts[optimizer] = steps_of(optimizer) + 1

@@ -6,6 +6,7 @@
 #include <c10/core/impl/alloc_cpu.h>
 
 #include "npu/dry/footprint.h"
+#include "npu/dry/observer.h"
 #include "npu/findings/source_line.h"
 #include "npu/kernels/lending.h"
 #include "npu/kernels/operator_info.h"
@@ -91,10 +92,27 @@ bool would_touch_untouched(std::span<c10::IValue> arguments) {
   return is_plain && found;
 }
 
-// Empty if the shapes depend on values. The kernel then runs, on pages that read as zeros.
+// The Meta kernel of `index` cannot count what a mask selects.
+c10::IValue with_places_for_masks(const c10::IValue& indices) {
+  c10::List<std::optional<at::Tensor>> places;
+  for (const c10::IValue& index : indices.toListRef()) {
+    const std::optional<at::Tensor> tensor = index.toOptional<at::Tensor>();
+    if (!tensor || !tensor->defined() || tensor->scalar_type() != at::kBool) {
+      places.push_back(tensor);
+      continue;
+    }
+    const at::Tensor selected = at::empty_strided({tensor->count_nonzero().item<int64_t>()}, {0}, at::kLong);
+    for (int64_t dim = 0; dim < tensor->dim(); ++dim) places.push_back(selected);
+  }
+  return places;
+}
+
+// Empty if the shapes depend on values, or the call is wrong. The kernel then runs, on pages that read as
+// zeros, or raises the error that programs know.
 std::optional<torch::jit::Stack> results_on_meta(const c10::OperatorHandle& op,
                                                  std::span<c10::IValue> arguments) {
   torch::jit::Stack stack(arguments.begin(), arguments.end());
+  if (op.schema().name() == "aten::index") stack[1] = with_places_for_masks(stack[1]);
   for (c10::IValue& value : stack) {
     if (value.isGenerator()) value = c10::IValue();
     visit_tensors(value, /*replaces=*/true, [](const at::Tensor& tensor) {
@@ -103,7 +121,7 @@ std::optional<torch::jit::Stack> results_on_meta(const c10::OperatorHandle& op,
   }
   try {
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
-  } catch (const c10::NotImplementedError&) {
+  } catch (const std::exception&) {
     return std::nullopt;
   }
   return stack;
@@ -124,10 +142,13 @@ bool skip_on_host(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const char* const line = current_source_line().text;
   const KernelScope scope(/*inference=*/c10::InferenceMode::is_enabled());
   const OperatorInfo& info = operator_info(op);
-  // An initializer has nothing to describe, and most have their Meta kernel in Python.
-  const bool updates_self = schema.name().ends_with('_') && info.returned_argument == std::vector{0};
-  auto results = updates_self ? torch::jit::Stack(1) : results_on_meta(op, arguments);
+  // An initializer or an optimizer has nothing to describe, and its Meta kernel is in Python or missing.
+  const bool updates_self =
+      schema.name().ends_with('_') && (schema.returns().empty() || info.returned_argument == std::vector{0});
+  auto results = updates_self ? torch::jit::Stack(schema.returns().size()) : results_on_meta(op, arguments);
   if (!results) return false;
+  const bool is_true =
+      guess_for(schema, torch::jit::last(stack, arguments.size())).kind == Guess::Kind::kTrue;
   for (size_t i = 0; i < results->size(); ++i) {
     c10::IValue& result = (*results)[i];
     const int given = info.returned_argument[i];
@@ -135,9 +156,9 @@ bool skip_on_host(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
     if (given >= 0) result = arguments[given];
     visit_tensors(result, /*replaces=*/true, [&](const at::Tensor& tensor) {
       at::Tensor made = given >= 0 ? tensor : twin_on(at::kCPU, tensor);
-      if (made.nbytes() > runtime::kMostValueBytes || updates_self) return made;
+      if (!is_true && (made.nbytes() > runtime::kMostValueBytes || updates_self)) return made;
       runtime::Ledger::of_process().note_unknown_read(info.name.c_str(), line);
-      return made.fill_(schema.name() == "aten::all" ? true : made_up_value(made.scalar_type()));
+      return made.fill_(is_true ? true : made_up_value(made.scalar_type()));
     });
   }
   torch::jit::drop(stack, arguments.size());

@@ -50,7 +50,9 @@ void run_or_drop(Work& work, RandomDraw numbers, const Footprint& footprint, con
   const bool is_worthwhile = may_run && (certainty == Certainty::kEven || !footprint.writes_only_bulk());
   const bool has_run = is_worthwhile && runs_despite_doubt(work, numbers);
   has_run ? footprint.note_computed(certainty) : footprint.make_up_results();
-  if (spreads || (guess.kind == Guess::Kind::kTrue && !has_run)) footprint.apply(guess);
+  // A program's checks of made-up values must pass. What follows from even choices is fit to be checked.
+  const bool passes = guess.kind == Guess::Kind::kTrue && (!has_run || certainty == Certainty::kUnknown);
+  if (spreads || passes) footprint.apply(guess);
 }
 
 class DryObserver final : public LaunchObserver {

@@ -15,7 +15,19 @@ bool is_mask(const c10::IValue& value) {
   return value.toTensor().scalar_type() == at::kBool || value.toTensor().scalar_type() == at::kByte;
 }
 
-// Gives the results of the operators whose shapes depend on values. The stack holds Meta tensors.
+// Operators without a Meta kernel, and the argument that their result is like.
+const std::map<std::string_view, int> kResultIsLike{{"aten::_ctc_loss_backward", 1},
+                                                    {"aten::_dirichlet_grad", 0},
+                                                    {"aten::_masked_softmax", 0},
+                                                    {"aten::_masked_softmax_backward", 0},
+                                                    {"aten::_sample_dirichlet", 0},
+                                                    {"aten::_standard_gamma_grad", 0},
+                                                    {"aten::binomial", 0},
+                                                    {"aten::multi_margin_loss_backward", 1},
+                                                    {"aten::multilabel_margin_loss_backward", 1}};
+
+// Gives the results of those, and of the operators whose shapes depend on values. The stack holds Meta
+// tensors.
 class ShapeGuesser {
  public:
   ShapeGuesser(const Invocation& invocation, bool counts_masks)
@@ -61,6 +73,10 @@ class ShapeGuesser {
     if (stack.empty() || !stack[0].isTensor()) return {};
     const at::Tensor& self = stack[0].toTensor();
     const auto longs = [&](c10::IntArrayRef sizes) { return self.new_empty(sizes, at::kLong); };
+    if (const auto like = kResultIsLike.find(name); like != kResultIsLike.end())
+      return {self.new_empty(stack[like->second].toTensor().sizes())};
+    if (name.find("_affine_cachemask") != std::string::npos && !name.ends_with("_backward"))
+      return {self.new_empty(self.sizes()), self.new_empty(self.sizes(), at::kBool)};
     if (name == "aten::nonzero")
       return {longs({is_mask(self) ? selected_by(real_[0].toTensor()) : self.numel(), self.dim()})};
     if (name == "aten::masked_select") {

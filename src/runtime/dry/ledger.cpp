@@ -1,6 +1,7 @@
 #include "runtime/dry/ledger.h"
 
 #include <algorithm>
+#include <pthread.h>
 
 #include "runtime/report/fit.h"
 
@@ -18,6 +19,9 @@ bool holds_many_indices(const DryAllocation& entry) {
 
 Ledger& Ledger::of_process() {
   static auto& ledger = *new Ledger();
+  // A DataLoader's worker notes its reads too, and may be forked while the figures are being published.
+  constexpr auto unlock = [] { ledger.mutex_.unlock(); };
+  [[maybe_unused]] static const int watching = pthread_atfork([] { ledger.mutex_.lock(); }, unlock, unlock);
   return ledger;
 }
 

@@ -1,5 +1,7 @@
 """What a program sees of values that a dry run does not have."""
 
+import warnings
+
 import psutil
 import pytest
 import torch
@@ -34,6 +36,36 @@ def test_a_healthy_step_is_made_up(rank, size):
     # No valid input could make these fail.
     torch._assert_async(x.sum() > 5)
     assert torch.ones(3).npu()[(x[0, :2] * 9).long()].cpu().shape == (2,)
+
+
+@on_every_rank
+def test_checks_of_made_up_values_pass(rank, size):
+    x = large(64, 50000)
+    assert (x.exp() > 0).all() and torch.isfinite(x.cpu()).all() and not torch.isnan(x.cpu()).any()
+    assert torch.distributions.Normal(x, x.exp()).sample().shape == x.shape
+    for scores in (x, x @ large(50000, 10)):
+        assert torch.distributions.Categorical(scores.softmax(1)).sample().shape == (64,)
+    assert not (torch.arange(3).npu() > 0).all()
+
+
+@on_every_rank
+def test_operators_without_a_meta_kernel(rank, size):
+    x = large(200, 16, 500).requires_grad_()
+    F.ctc_loss(x, torch.ones(16, 20).long().npu(), [200] * 16, [20] * 16).backward()
+    torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -128, 127).sum().backward()
+    F.multi_margin_loss(x.flatten(1), torch.zeros(200).long().npu()).backward()
+    torch.optim.SGD([x], fused=True).step()
+    assert x.grad.shape == x.shape
+
+
+@on_every_rank
+def test_a_compiled_step_does_not_trace_the_hooks(rank, size):
+    x = large().requires_grad_()
+    x.grad, optimizer = large(), torch.optim.SGD([x])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.compile(optimizer.step, backend="eager")()
+    assert not [each for each in caught if "anypu._C" in str(each.message)]
 
 
 @on_every_rank
@@ -118,6 +150,9 @@ def test_a_model_on_the_cpu_takes_no_memory(rank, size):
     model.cpu()
     pinned = model[0].weight.detach().pin_memory()
     pinned.copy_(pinned.npu(non_blocking=True), non_blocking=True), model[1].weight.npu(non_blocking=True)
+    model[1].weight.grad = model[2].weight.detach()
+    torch.optim.SGD([model[1].weight], fused=True).step()
+    assert model[1].weight[torch.arange(16384) % 2 == 0].shape == (8192, 16384)
     torch.npu.synchronize()
     assert psutil.Process().memory_info().rss - before < 300 << 20
     assert torch.arange(1 << 20).flip(0)[0] == (1 << 20) - 1

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -82,11 +83,13 @@ def _label_all() -> None:
         _label_optimizer(each) if isinstance(each, Optimizer) else _label_module(each)
 
 
+@_disable_dynamo
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     _label_optimizer(optimizer) if steps_of(optimizer) else _label_all()
     C.npu.begin_optimizer_step()
 
 
+@_disable_dynamo
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     _label_optimizer(optimizer)
     C.npu.end_optimizer_step(steps_of(optimizer))
