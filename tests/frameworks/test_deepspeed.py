@@ -22,11 +22,12 @@ def train_with_zero_3():
 
     torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
     deepspeed.init_distributed("hccl")
-    torch.npu.memory._record_memory_history(context=None)
     model = torch.nn.Sequential(torch.nn.Linear(512, 4096), torch.nn.SiLU(), torch.nn.Linear(4096, 512))
     engine, *_ = deepspeed.initialize(
         model=model, optimizer=torch.optim.AdamW(model.parameters()), config=ZERO_3
     )
+    # Only now, since the set-up prints tensors, and how it does that depends on their values.
+    torch.npu.memory._record_memory_history(context=None)
     for _ in range(3):
         engine.backward(engine(torch.randn(4, 512).bfloat16().npu()).float().square().mean())
         engine.step()
@@ -34,7 +35,7 @@ def train_with_zero_3():
     steps = [
         (step["action"], step["size"]) for step in trace if step["action"] in ("alloc", "free_requested")
     ]
-    Path(f"trace{os.environ['RANK']}.json").write_text(json.dumps(steps))
+    Path(f"trace{os.environ['RANK']}.json").write_text(json.dumps([*steps, torch.npu.max_memory_allocated()]))
 
 
 def traces_of(folder, *options):

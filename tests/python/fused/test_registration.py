@@ -153,7 +153,7 @@ def test_any_wrong_shape_raises_or_is_harmless(sample):
 
             def changed(x, steps=steps):
                 step = next(steps)
-                return step(x) if x.dim() > 0 else x
+                return step(x) if x.dim() > 0 and len(x) > 0 else x
 
             given = tree_map_only(torch.Tensor, changed, sample.on_npu())
             try:
