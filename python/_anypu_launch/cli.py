@@ -46,6 +46,7 @@ def _make_parser() -> _Parser:
     runner.add_argument(
         "--ranks", metavar="R[,R]", help="the ranks of --world to play, such as 0,511 (default: 0)"
     )
+    runner.add_argument("--steps", metavar="N", help="end a Python program after N optimizer steps")
     runner.add_argument(
         "--prefix-output", action="store_true", help="start each line of a rank with [rank N]"
     )
@@ -105,6 +106,12 @@ def _count_ranks(text: str | None) -> int | None:
     return int(text)
 
 
+def _count_steps(text: str) -> str:
+    if not text.strip().isdecimal() or not 1 <= int(text) < 2**63:
+        raise ValueError(f"--steps must be a whole number from 1, not {text!r}")
+    return str(int(text))
+
+
 def _run(arguments: argparse.Namespace) -> int:
     options = _given_options(arguments)
     ranks = _count_ranks(arguments.nproc)
@@ -121,6 +128,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if devices is not None and not devices_were_chosen():
         os.environ["ANYPU_DEVICES"] = os.environ["_ANYPU_IMPLIED_DEVICES"] = str(devices)
     environment = os.environ | _variables(options) | (dry_run.world_variables(*world) if world else {})
+    if arguments.steps is not None:
+        environment["_ANYPU_STEPS"] = _count_steps(arguments.steps)
     if processes is not None:
         environment.setdefault("OMP_NUM_THREADS", str(run.threads_per_rank(processes)))
     if arguments.prefix_output:

@@ -4,14 +4,14 @@ import functools
 import re
 from types import ModuleType
 
-from torch_npu.utils._error_code import unsupported
-
 _MISSING_TOOLKIT_HEADER = re.compile(
     r"fatal error: '?((?:third_party/)?(?:torch_npu/|op.plugin/|acl/|aclnn|atb/|hccl/)[^\s:']*)"
 )
 
 
 def explain_missing_toolkit(cpp_extension: ModuleType) -> None:
+    from torch_npu.utils._error_code import unsupported
+
     run_ninja = cpp_extension._run_ninja_build
 
     def failure_of(build_directory: str, verbose: bool, error_prefix: str) -> RuntimeError | None:

@@ -27,7 +27,6 @@ def enable(
     baseline: str | os.PathLike[str] | None = None,
     report: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     dry_run: bool | None = None,
-    steps: int | None = None,
 ) -> None:
     """Makes `npu` PyTorch's accelerator, and `torch_npu` importable, here and in child processes.
 
@@ -47,7 +46,6 @@ def enable(
         baseline: An earlier JSON report, whose findings pass.
         report: The report's .html, .md, .sarif or .json file, or several.
         dry_run: Runs at full size without computing, and tells at exit whether the program fits.
-        steps: Ends the program after this many optimizer steps.
 
     Raises:
         ValueError: An option or a variable is not valid.

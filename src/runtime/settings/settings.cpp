@@ -52,11 +52,6 @@ std::string read_shuffle(std::string_view text, Settings& settings) {
   return settings.shuffle_seed ? "" : "a seed, which is a whole number from 0";
 }
 
-std::string read_steps(std::string_view text, Settings& settings) {
-  settings.steps = parse_number<int64_t>(text);
-  return settings.steps >= 1 ? "" : "a whole number from 1";
-}
-
 std::string read_levels(std::string_view text, Settings& settings) {
   settings.fail_on.clear();
   for (const std::string_view item : split(text, ',')) {
@@ -164,7 +159,6 @@ constexpr std::array kOptions{
            true},
     Option{"dry-run", "", "run at full size without computing, and tell whether the job fits",
            read_switch<&Settings::dry_run>},
-    Option{"steps", "N", "end the program after N optimizer steps", read_steps},
 };
 
 [[noreturn]] void refuse(std::string_view label, std::string_view text, std::string_view choices) {
@@ -213,6 +207,7 @@ Settings read_settings(const OptionValues& given, std::string_view prefix) {
   }
   settle_baseline(settings);
   settle_dry_run(settings);
+  settings.steps = parse_number<int64_t>(variable("_ANYPU_STEPS").value_or(""));
   const bool blocking = read_level("ASCEND_LAUNCH_BLOCKING", 0, 1, "0 or 1") == 1;
   const bool queued = read_level("TASK_QUEUE_ENABLE", 1, 2, "0, 1 or 2") != 0;
   settings.blocking = blocking || !queued;
