@@ -27,7 +27,6 @@ CUDA_SCRIPT = """
     assert loss.is_cuda and loss.item() < 0.3 and torch.cuda.max_memory_allocated("cuda") > 0
     with torch.device("cuda"):
         assert torch.ones(1).device == loss.device
-    dist.all_reduce(torch.ones(1), group=dist.new_group(backend="gloo"))
     group = dist.new_group(backend="nccl", pg_options=dist.ProcessGroupNCCL.Options())
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         dist.all_reduce(x, group=group)
@@ -54,3 +53,12 @@ def test_the_toolkits_files_name_the_version_that_the_package_does():
     for info in Path(home).glob("*-linux/ascend_toolkit_install.info"):
         assert re.search(r"^version=.*", info.read_text(), re.MULTILINE)[0] in report
     assert "npu:0: Ascend910B3" in report and "CUDA" not in report
+
+
+def test_a_gloo_group_beside_nccl():
+    code = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        print(dist.get_backend(), dist.new_group(backend="gloo").name())
+    """
+    assert run_on(code, TORCH_TRANSFER_TO_NPU="1", GLOO_SOCKET_IFNAME="lo").stdout.endswith("hccl gloo\n")

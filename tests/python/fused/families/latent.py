@@ -36,7 +36,7 @@ def loss_arguments(make, sparse, heads=2, width=8, picked=2):
         given
         # The largest scores must be no smaller than the real ones, or the exponentials overflow.
         | {
-            name: make(*shape).float().abs() + (300 if "index" in name else 30)
+            name: make(*shape).float().abs() + (300 if "index" in name else 4)
             for name, shape in shapes.items()
         }
         | {"scale_value": 0.5}

@@ -3,10 +3,11 @@ import torch
 from fused.calls import ones, ops, with_value
 
 OPTIONS = {
-    **{
-        f"npu::{name}": {"p": 0.25}
-        for name in ("_npu_dropout", "npu_dropout_do_mask", "npu_dropout_backward")
-    },
+    "npu::_npu_dropout": {"p": 0.25},
+    **dict.fromkeys(
+        ["npu::npu_dropout_do_mask", "npu::npu_dropout_backward"],
+        {"p": 0.25, "mask": torch.full((16,), 0b10110101, dtype=torch.uint8)},
+    ),
     "npu::npu_max.dim": {"dim": 1},
     "npu::npu_min.dim": {"dim": 1},
 }

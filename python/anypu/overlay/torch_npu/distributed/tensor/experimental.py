@@ -1,6 +1,7 @@
 """PyTorch's context parallelism, whose ring knows only CUDA's attention operators, taught that of `npu`."""
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Generator
 from typing import Any
@@ -16,7 +17,7 @@ __all__ = ["context_parallel"]
 _FORWARD = torch.ops.aten._scaled_dot_product_fused_attention_overrideable.default
 _BACKWARD = torch.ops.aten._scaled_dot_product_fused_attention_overrideable_backward.default
 _SEQUENCE = 2
-_ring: Any = sys.modules[experimental.context_parallel.__module__]
+_ring: Any = sys.modules[inspect.unwrap(experimental.context_parallel).__globals__["__name__"]]
 
 
 def _run_in_ring(
