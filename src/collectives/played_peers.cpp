@@ -28,7 +28,8 @@ void PlayedPeers::broadcast(Block data, DataType type, int root) {
   std::optional<std::string> message;
   const auto deadline = std::chrono::steady_clock::now() + timeout_;
   wait_interruptibly([&] {
-    if ((message = store_->find(key))) return true;
+    message = store_->find(key);
+    if (message) return true;
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
     return work_abandoned() || std::chrono::steady_clock::now() > deadline;
   });

@@ -77,8 +77,8 @@ struct Exchange {
   Tensor slots() const {
     const Tensor chosen = where_active(experts);
     expect_within("expert_ids", chosen, mask.defined() ? -1 : 0, all_experts + special_experts);
-    const Tensor routed = (chosen + shared_ranks * experts_of_a_rank())
-                              .masked_fill_((chosen < 0) | (chosen >= all_experts), -1);
+    Tensor routed = (chosen + shared_ranks * experts_of_a_rank())
+                        .masked_fill_((chosen < 0) | (chosen >= all_experts), -1);
     if (shared_experts == 0) return routed;
     const Tensor owners =
         at::arange(rank % copies_of_shared(), shared_ranks, copies_of_shared(), chosen.options());

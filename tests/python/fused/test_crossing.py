@@ -32,7 +32,7 @@ def test_every_sample(tmp_path, series, options, variables, ways):
     found = torch.load(path)
     for way in ways:
         for sample, actual, wanted in zip(samples, found[way], expected, strict=True):
-            assert any(tensor.any() for tensor in wanted)
+            assert any(tensor.any() for tensor in wanted), sample.name
             # A trace may take PyTorch's operators apart.
             exactly = {} if way == "compiled" else {"rtol": 0, "atol": 0}
             torch.testing.assert_close({(way, sample.name): actual}, {(way, sample.name): wanted}, **exactly)

@@ -4,10 +4,6 @@ from fused.calls import ones, ops, with_value
 
 OPTIONS = {
     "npu::_npu_dropout": {"p": 0.25},
-    **dict.fromkeys(
-        ["npu::npu_dropout_do_mask", "npu::npu_dropout_backward"],
-        {"p": 0.25, "mask": torch.full((16,), 0b10110101, dtype=torch.uint8)},
-    ),
     "npu::npu_max.dim": {"dim": 1},
     "npu::npu_min.dim": {"dim": 1},
 }
@@ -30,6 +26,9 @@ def written_by_hand():
         yield name, x() | options
         yield f"{name}.out", x() | options | {"out": torch.zeros(shape)}
     yield "npu_confusion_transpose", x() | {"perm": [1, 0, 2], "shape": [2, 3, 4], "transpose_first": False}
+    dropping = {"p": 0.25, "mask": torch.full((16,), 0b10110101, dtype=torch.uint8)}
+    yield "npu_dropout_do_mask", x() | dropping
+    yield "npu_dropout_backward", {"grad_output": torch.randn(4, 6)} | dropping
     yield "npu_pad", x() | {"paddings": [1, 0, 2]}
     yield "npu_gather_sparse_index", x() | {"index": torch.tensor([[3, 0], [1, 3]])}
     yield (
