@@ -117,14 +117,17 @@ void Ledger::note_unknown_read(const char* operation, const char* line) {
 
 Json Ledger::account_json(int device, const Account& account) const {
   std::map<std::pair<MemoryKind, const char*>, std::pair<int64_t, int64_t>> holders;
-  const auto count = [&](const DryAllocation& entry) {
-    auto& [bytes, tensors] = holders[{entry.kind, entry.origin.line}];
+  const auto count = [&](const DryAllocation& entry, bool lasts) {
+    const bool is_buffer = lasts && !entry.is_labelled && entry.kind == MemoryKind::kActivations;
+    auto& [bytes, tensors] = holders[{is_buffer ? MemoryKind::kBuffers : entry.kind, entry.origin.line}];
     bytes += static_cast<int64_t>(entry.origin.size);
     ++tensors;
   };
-  for (const Entry& entry : account.freed_since_peak) count(*entry);
+  for (const Entry& entry : account.freed_since_peak) count(*entry, /*lasts=*/false);
+  // A server has no step for its cache to outlive.
+  const bool lasts = steps_ == 0 && account.shortages == 0;
   for (const auto& [address, entry] : live_) {
-    if (entry->origin.device == device && entry->ordinal <= account.last_of_peak) count(*entry);
+    if (entry->origin.device == device && entry->ordinal <= account.last_of_peak) count(*entry, lasts);
   }
   Json::Array live;
   for (const auto& [key, held] : holders) {

@@ -75,6 +75,7 @@ TEST(Fuzz, Options) {
       {"strict", {"true"}},
       {"allow", {"float64-cast,cpu_fallback:lgamma", "race@lib/*"}},
       {"baseline", {ANYPU_TESTS_DIR "/data/released/0.1.0/report.json"}},
+      {"dry-run", {"1", "no"}},
       {"report", {"npu.html", "./a.json,b.md"}}};
   for (const Option& option : options()) {
     const std::string name(option.name);

@@ -69,6 +69,11 @@ def test_memory_runs_out_at_the_line_of_a_real_run():
     assert real[real.index("Traceback") :] in dry
 
 
+def test_what_a_server_keeps_is_no_activation():
+    code = "import torch; cache = torch.empty(1 << 30, device='npu'); cache[: 1 << 28].exp()"
+    assert "activations 1.00 GiB, buffers 4.00 GiB" in run_on(code, "--dry-run").stderr
+
+
 def test_a_program_that_fails_otherwise_is_not_said_to_fit():
     result = run_on("import torch; torch.ones(1).npu(); exit(3)", "--dry-run", status=3)
     assert "did not finish" in result.stderr and "fits" not in result.stderr
