@@ -2,6 +2,7 @@
 #include <ranges>
 #include <sstream>
 
+#include "base/text.h"
 #include "runtime/report/documents.h"
 #include "runtime/report/wording.h"
 
