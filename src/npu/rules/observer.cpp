@@ -10,6 +10,7 @@
 #include "npu/dry/host_tensors.h"
 #include "npu/findings/source_line.h"
 #include "npu/handles.h"
+#include "npu/kernels/executor.h"
 #include "npu/kernels/library.h"
 #include "npu/kernels/shapes_only.h"
 #include "npu/launch/launch.h"
