@@ -28,6 +28,8 @@ def train_with_zero_3():
     )
     # Only now, since the set-up prints tensors, and how it does that depends on their values.
     torch.npu.memory._record_memory_history(context=None)
+    # Autograd's own thread would free its last tensors at no fixed point.
+    torch.autograd.set_multithreading_enabled(False)
     for _ in range(3):
         engine.backward(engine(torch.randn(4, 512).bfloat16().npu()).float().square().mean())
         engine.step()

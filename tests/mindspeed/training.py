@@ -21,7 +21,7 @@ class Curve(NamedTuple):
 
 
 def train(folder, ranks, command, *, paths, expect=(), **variables):
-    """It fails on a refusal, and unless `expect` ran on npu."""
+    """It fails on a refusal or a CPU fallback, and unless `expect` ran on npu."""
     folder.mkdir(exist_ok=True)
     options = ["--nproc", ranks, "--fail-on", "refused", "--expect", ",".join(expect or ["any"])]
     variables |= {
@@ -48,6 +48,7 @@ def train(folder, ranks, command, *, paths, expect=(), **variables):
             os.killpg(process.pid, signal.SIGKILL)
     text = log.read_text()
     assert status == 0, f"{text[-3000:]}\nAll of it is in {log}"
+    assert not re.findall(r"operator '(\S+)' is not currently supported", text)
     steps = re.findall(r"iteration +\d+/.*?\| (?:lm )?loss: (\S+) \|.*?grad norm: (\S+) \|", text)
     return Curve([float(loss) for loss, _ in steps], [float(norm) for _, norm in steps])
 

@@ -14,6 +14,8 @@ bool is_in_force(const chip::CallRule& rule) {
 
 bool has_kernel_on_card(const c10::OperatorHandle& op, chip::Kernel listed) {
   const bool has_npu_kernel = op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1);
+  // Older releases of PyTorch leave FSDP2's copies to each back end, and the vendor's package supplies them.
+  if (op.operator_name().name.starts_with("fsdp::")) return true;
   if (!op.operator_name().name.starts_with("aten::")) return has_npu_kernel;
   if (listed != chip::Kernel::kNone) return listed != chip::Kernel::kInParts;
   return has_npu_kernel && !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);

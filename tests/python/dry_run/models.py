@@ -151,9 +151,11 @@ def trace_of(name, steps=2):
     torch.npu.reset_peak_memory_stats()
     before = torch.npu.memory_allocated()
     torch.npu.memory._record_memory_history(context=None)
-    step = globals()[name]()
-    for _ in range(steps):
-        step()
+    # Autograd's own thread would let go of its last tensors while the program already goes on.
+    with torch.autograd.set_multithreading_enabled(False):
+        step = globals()[name]()
+        for _ in range(steps):
+            step()
     torch.npu.synchronize()
     trace = torch.npu.memory._snapshot()["device_traces"][torch.npu.current_device()]
     torch.npu.memory._record_memory_history(None)
