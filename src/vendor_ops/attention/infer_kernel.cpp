@@ -1,111 +1,14 @@
 #include "vendor_ops/attention/infer_kernel.h"
 
 #include <algorithm>
-#include <array>
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 
-#include "vendor_ops/cores/attention/attention.h"
-#include "vendor_ops/cores/attention/layouts.h"
-#include "vendor_ops/cores/codes.h"
+#include "vendor_ops/attention/infer_steps.h"
 
 namespace anypu::vendor_ops::attention {
 namespace {
-
-// X_Y has its inputs in X and its output in Y.
-constexpr std::array<std::string_view, 14> kInferLayouts{
-    "BSH",      "BSND",      "BNSD",    "TND",     "NTD",      "NSD",       "BNSD_BSND",
-    "BSH_BNSD", "BSND_BNSD", "NTD_TND", "TND_NTD", "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"};
-constexpr int64_t kBlockAlignment = 32;
-
-// What the query and the layout give. It is all that the operators which only allocate look at.
-struct QueryShapes {
-  explicit QueryShapes(const Infer& a)
-      : layout(a.input_layout.substr(0, a.input_layout.find('_'))),
-        output_layout(a.input_layout.substr(a.input_layout.find('_') + 1)),
-        key_heads(a.num_key_value_heads == 0 ? a.num_heads : a.num_key_value_heads),
-        is_paged(a.block_table.defined()) {
-    ANYPU_EXPECT(std::ranges::count(kInferLayouts, a.input_layout) == 1, "input_layout must be one of ",
-                 c10::Join(", ", kInferLayouts), ", but is '", a.input_layout, "'");
-    ANYPU_EXPECT(a.num_heads > 0 && key_heads > 0 && a.num_heads % key_heads == 0, "num_heads, ", a.num_heads,
-                 ", must be a positive multiple of num_key_value_heads, ", key_heads);
-    expect_rank("query", a.query, layout);
-    query = extent_of(a.query, layout, a.num_heads);
-    query.heads = a.num_heads;
-    expect_shape("query", a.query, shape_in(layout, query));
-  }
-
-  bool is_packed() const { return layout.find('T') != std::string_view::npos; }
-  std::string_view lse_layout() const { return is_packed() ? "TND" : "BNSD"; }
-
-  // A cache's rank gives its layout, whatever `input_layout` says. NZ cuts D into pieces of C.
-  std::string_view layout_of(const Tensor& keys) const {
-    if (!is_paged) return layout;
-    return keys.dim() == 3 ? "BSH" : keys.dim() == 4 ? "BNSD" : "BNDSC";
-  }
-  Tensor keys_by_heads(const Tensor& keys) const {
-    if (!keys.defined()) return keys;
-    return layout_of(keys) == "BNDSC" ? keys.transpose(2, 3) : by_heads(keys, layout_of(keys), key_heads);
-  }
-
-  std::string_view layout, output_layout;
-  int64_t key_heads;
-  bool is_paged;
-  Extent query;
-};
-
-struct InferShapes : QueryShapes {
-  explicit InferShapes(const Infer& a) : QueryShapes(a) {
-    if (is_paged) check_paging(a);
-    key = checked_keys("key", a.key, {}, query.width);
-    if (!is_paged)
-      expect_shape("key", a.key, shape_in(layout, {query.batch, key_heads, key.length, key.width}));
-    ANYPU_EXPECT(!is_paged || key.length == a.block_size, "block_size is ", a.block_size,
-                 ", but the blocks of key, ", a.key.sym_sizes(), ", hold ", key.length, " tokens");
-    value_width = checked_keys("value", a.value, key, {}).width;
-    ANYPU_EXPECT(!a.sink.defined() || (is_packed() && output_layout == "TND" && value_width <= 128),
-                 "learnable_sink needs the layout TND or NTD_TND, and values that are at most 128 wide");
-    ANYPU_EXPECT(a.query_rope.defined() == a.key_rope.defined(),
-                 "query_rope and key_rope must come together");
-    if (!a.key_rope.defined()) return;
-    ANYPU_EXPECT(is_paged || !is_packed() || query.width != 512,
-                 "TND with rope and a width of 512 needs a block_table");
-    const c10::SymInt rope_width = checked_keys("key_rope", a.key_rope, key, {}).width;
-    expect_shape("query_rope", a.query_rope,
-                 shape_in(layout, {query.batch, query.heads, query.length, rope_width}));
-  }
-
-  // With a cache, the key's batch is its blocks.
-  Extent key;
-  c10::SymInt value_width;
-
- private:
-  void check_paging(const Infer& a) const {
-    ANYPU_EXPECT(a.key.dim() >= 3 && a.key.dim() <= 5,
-                 "a paged cache must have 3 to 5 dimensions, but key is ", a.key.sym_sizes());
-    ANYPU_EXPECT(a.key.dim() != 4 || layout == "BNSD" || is_packed(),
-                 "a cache of [blocks, heads, block_size, width] needs a query in BNSD or TND");
-    ANYPU_EXPECT(a.block_size > 0 && a.block_size % (kBlockAlignment / a.key.element_size()) == 0,
-                 "block_size must be a positive multiple of ", kBlockAlignment / a.key.element_size(),
-                 ", but is ", a.block_size);
-  }
-
-  Extent checked_keys(const char* name, const Tensor& keys, const std::optional<Extent>& model,
-                      const std::optional<c10::SymInt>& width) const {
-    const std::string_view own = layout_of(keys);
-    expect_rank(name, keys, own);
-    Extent extent = extent_of(keys, own, key_heads);
-    const bool divides = own.back() != 'H' || keys.sym_size(2) % key_heads == 0;
-    if (own.back() == 'C') extent.width *= keys.sym_size(4);
-    ANYPU_EXPECT(divides && extent.heads == key_heads && extent.width == width.value_or(extent.width), name,
-                 " must hold ", key_heads, " heads", width ? c10::str(" of the query's width, ", *width) : "",
-                 ", but has the shape ", keys.sym_sizes(), " in ", own);
-    ANYPU_EXPECT(!model || (extent.batch == model->batch && extent.length == model->length), name,
-                 " of shape ", keys.sym_sizes(), " must hold the same tokens as key");
-    return extent;
-  }
-};
 
 std::vector<int64_t> concrete(const std::vector<c10::SymInt>& lengths) {
   std::vector<int64_t> values;
@@ -168,126 +71,6 @@ void expect_covers(const char* name, const Tensor& given, const Tensor& scores, 
   }
   ANYPU_EXPECT(fits, name, " of shape ", given.sizes(), " does not cover the scores of the ",
                sequences.size(), " sequences");
-}
-
-enum StepsMode : int64_t { kByChannel, kByToken, kByHead, kByHeadAndToken, kBySlot, kByHeadAndSlot };
-
-// The shape in which the core takes a scale or an offset. `cache` has the sequences and the longest of them.
-c10::DimVector steps_shape(const char* name, const Tensor& given, int64_t mode, const Extent& cache) {
-  const int64_t sequences = cache.batch.expect_int(), heads = cache.heads.expect_int(),
-                width = cache.width.expect_int();
-  const int64_t tokens = given.dim() == 0 ? 1 : given.size(-1);
-  c10::DimVector shape{1, heads, 1, mode == kByChannel ? width : 1};
-  if (mode == kByChannel && given.numel() == 1) shape = {1, 1, 1, 1};
-  const bool by_token = mode == kByToken || mode == kByHeadAndToken;
-  if (by_token)
-    shape = {sequences, mode == kByToken ? 1 : heads, std::max(tokens, cache.length.expect_int()), 1};
-  ANYPU_EXPECT(given.numel() == c10::multiply_integers(shape), "in mode ", mode,
-               " the scale and the offset of ", name,
-               " must hold [sequences, heads, tokens, width] = ", c10::IntArrayRef(shape),
-               " values, but one has the shape ", given.sizes());
-  return shape;
-}
-
-// Scales that lie in blocks, as the cache does.
-Tensor paged_steps(const char* name, const Tensor& given, int64_t mode, const Infer& a, int64_t heads,
-                   bool arrange) {
-  ANYPU_EXPECT(a.block_table.defined(), "mode ", mode, " of ", name, " needs a block_table");
-  c10::SymDimVector shape{a.key.sym_size(0), a.block_size};
-  if (mode == kByHeadAndSlot) shape.insert(shape.begin() + 1, heads);
-  ANYPU_EXPECT(given.sym_sizes() == c10::SymIntArrayRef(shape), "in mode ", mode,
-               " the scale and the offset of ", name, " must have the shape ", c10::SymIntArrayRef(shape),
-               ", but one has ", given.sym_sizes());
-  if (!arrange) return given;
-  const Tensor blocks = (given.dim() == 2 ? given.unsqueeze(1) : given)
-                            .index_select(0, a.block_table.flatten().clamp(0, given.size(0) - 1));
-  return blocks.unflatten(0, a.block_table.sizes()).transpose(1, 2).flatten(2).unsqueeze(3);
-}
-
-// Without `arrange` it only checks, since a change of shape may copy.
-Dequantization checked_steps(const char* name, const Infer& a, const CacheSteps& steps, const Extent& cache,
-                             bool arrange) {
-  ANYPU_EXPECT(steps.scale.defined() != a.key.is_floating_point(), name,
-               " needs a scale if it holds integers, and takes none otherwise");
-  ANYPU_EXPECT(steps.scale.defined() || !steps.offset.defined(), "the offset of ", name, " needs a scale");
-  const auto arranged = [&](const Tensor& given) {
-    if (!given.defined()) return given;
-    if (steps.mode >= kBySlot)
-      return paged_steps(name, given, steps.mode, a, cache.heads.expect_int(), arrange);
-    const c10::DimVector shape = steps_shape(name, given, steps.mode, cache);
-    return arrange ? given.reshape(shape) : given;
-  };
-  return {arranged(steps.scale), arranged(steps.offset)};
-}
-
-// The same call with each int32 of the keys and values taken apart into its 8 values of 4 bits. Without
-// `copies`, they only have their shapes.
-Infer with_nibbles_apart(Infer a, bool copies) {
-  if (a.key.scalar_type() != at::kInt) return a;
-  for (Tensor* packed : {&a.key, &a.value, &a.prefix.key, &a.prefix.value}) {
-    if (!packed->defined() || packed->dim() == 0) continue;
-    c10::SymDimVector shape(packed->sym_sizes());
-    shape.back() *= 8;
-    *packed = copies ? codes::decode(*packed, codes::held_by("key", *packed)).to(at::kChar)
-                     : packed->as_strided_symint(shape, c10::SymDimVector(shape.size(), c10::SymInt(0)));
-  }
-  return a;
-}
-
-// With one scale for each product.
-bool has_int8_queries(const Infer& a) {
-  return a.query.scalar_type() == at::kChar && !a.query_scale.defined();
-}
-
-void check_query_scale(const Infer& a, const InferShapes& shapes) {
-  if (!a.query_scale.defined()) return;
-  ANYPU_EXPECT(
-      a.query.scalar_type() == at::kChar && a.query_rope.defined() && !a.steps.result_scale.defined(),
-      "dequant_scale_query needs an int8 query with a rope part, and a result that is not quantized");
-  for (const CacheSteps& steps : {a.key_steps, a.value_steps}) {
-    ANYPU_EXPECT(steps.scale.defined() && steps.scale.sym_numel() == 1 && steps.mode == kByChannel &&
-                     !steps.offset.defined(),
-                 "with dequant_scale_query, key and value each need one scale, and no offset");
-  }
-  ANYPU_EXPECT(a.query_scale.sym_numel() == shapes.query.batch * shapes.query.length * a.num_heads,
-               "dequant_scale_query must have a value for each head of each query, but has the shape ",
-               a.query_scale.sym_sizes());
-}
-
-// The kernel adds the rope parts' product to that of the codes, and only then applies both scales.
-void scale_latent_queries(Problem& problem, const Infer& a, const InferShapes& shapes) {
-  const c10::SymDimVector shape =
-      shape_in(shapes.layout, {shapes.query.batch, a.num_heads, shapes.query.length, 1});
-  problem.query = as_float(problem.query) *
-                  by_heads(a.query_scale.reshape_symint(shape), shapes.layout, a.num_heads) *
-                  problem.key_steps.scale;
-  problem.key_steps = {};
-}
-
-Tensor one_scale(const Tensor& scale) {
-  return scale.element_size() == 8 ? codes::decode(scale.view(at::kLong), *find_dtype("int64")) : scale;
-}
-
-void check_product_steps(const Infer& a, const InferShapes& shapes) {
-  for (const Tensor& scale : {a.steps.scores, a.steps.weights, a.steps.sums}) {
-    ANYPU_EXPECT(scale.defined() ? has_int8_queries(a) && scale.sym_numel() == 1 : !has_int8_queries(a),
-                 "an int8 query, and no other, needs one scale after each product and one between them");
-  }
-  const Tensor &scale = a.steps.result_scale, &offset = a.steps.result_offset;
-  ANYPU_EXPECT(
-      !scale.defined() || scale.sym_numel() == 1 || scale.sym_numel() == shapes.value_width * a.num_heads,
-      "the result's scale must have one value, or one for each channel of each head");
-  ANYPU_EXPECT(!offset.defined() || (scale.defined() && offset.sym_sizes() == scale.sym_sizes()),
-               "the result's offset needs a scale of the same shape");
-}
-
-Tensor quantized_result(const Infer& a, const Tensor& result) {
-  const auto by_channel = [&](const Tensor& values) {
-    return values.reshape({values.numel() == 1 ? 1 : a.num_heads, 1, -1});
-  };
-  result.mul_(by_channel(a.steps.result_scale));
-  if (a.steps.result_offset.defined()) result.add_(by_channel(a.steps.result_offset));
-  return result.round_().clamp_(-128, 127);
 }
 
 // Without the lengths, a padding has no effect.
@@ -355,22 +138,6 @@ Infer with_prefix_joined(Infer a, bool copies) {
   a.value = join("value_shared_prefix", a.prefix.value, a.value, shapes.value_width);
   for (c10::SymInt& keys : a.actual_seq_lengths_kv) keys += length;
   return a;
-}
-
-void add_steps(Problem& problem, const Infer& a, const InferShapes& shapes, bool arrange) {
-  if (has_int8_queries(a)) {
-    if (!arrange) return;
-    // A card rounds the weights to int8 between the products. Here they stay in float32.
-    problem.scale *= one_scale(a.steps.scores).item<double>();
-    problem.value_steps.scale = (one_scale(a.steps.weights) * one_scale(a.steps.sums)).view({1, 1, 1, 1});
-    return;
-  }
-  int64_t longest = 0;
-  for (const Sequence& sequence : problem.sequences) longest = std::max(longest, sequence.keys);
-  Extent cache{std::ssize(problem.sequences), shapes.key_heads, longest, shapes.key.width};
-  problem.key_steps = checked_steps("key", a, a.key_steps, cache, arrange);
-  cache.width = shapes.value_width;
-  problem.value_steps = checked_steps("value", a, a.value_steps, cache, arrange);
 }
 
 // All but the tensors by heads. It reads no values.
