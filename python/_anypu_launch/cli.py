@@ -13,6 +13,7 @@ import _anypu_launch._options as _options
 
 from . import dry_run, run
 from .environment import PACKAGE, devices_were_chosen, switch_on_variables
+from .rank_lines import PREFIX_TEMPLATE
 from .watching import run_watched
 
 
@@ -133,7 +134,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if processes is not None:
         environment.setdefault("OMP_NUM_THREADS", str(run.threads_per_rank(processes)))
     if arguments.prefix_output:
-        environment["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"] = "[rank ${rank}] "
+        environment["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"] = PREFIX_TEMPLATE
 
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:

@@ -1,5 +1,6 @@
 """Runs torchrun for `--nproc`, and ends a failed job with the traceback of the rank that failed first."""
 
+import contextlib
 import logging
 import os
 import signal
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .inherit import ENDINGS_VARIABLE
+from .rank_lines import whole_lines
 
 
 def _first_to_fail(failures: dict[int, Any], endings: Path) -> int:
@@ -54,7 +56,9 @@ def main(arguments: list[str]) -> int:
         # torchrun would leave a folder of its own behind.
         logs = [] if "PET_LOG_DIR" in os.environ else [f"--log-dir={folder}"]
         try:
-            run.run(run.parse_args([*logs, *arguments]))
+            options = run.parse_args([*logs, *arguments])
+            with contextlib.nullcontext() if options.tee == "0" else whole_lines():
+                run.run(options)
         except ChildFailedError as error:
             print(_explain(error.failures, Path(folder)), file=sys.stderr)
         except SignalException as error:

@@ -111,7 +111,7 @@ def test_torch_npu_run(tmp_path):
         "torch.npu.set_device(int(os.environ['LOCAL_RANK']))\n"
         "dist.init_process_group('hccl')\n"
         "dist.all_reduce(x := torch.ones(1).npu())\n"
-        "print('ranks:', x.item())\n"
+        "os.write(1, f'ranks: {x.item()}\\n'.encode())\n"  # One write, since the ranks share a pipe.
     )
     options = [
         "--nproc_per_node=2",
@@ -120,4 +120,4 @@ def test_torch_npu_run(tmp_path):
         str(script),
     ]
     assert parse_args(options).enable_tiered_parallel_tcpstore == "true"
-    assert run(ANYPU, "run", "--devices", 2, "torch_npu_run", *options).stdout.count("ranks: 2.0") == 2
+    assert run(ANYPU, "run", "--devices", 2, "torch_npu_run", *options).stdout == 2 * "ranks: 2.0\n"

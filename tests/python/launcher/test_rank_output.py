@@ -40,3 +40,14 @@ def test_lines_name_their_rank_and_the_first_ranks_traceback_comes_last(tmp_path
 def test_a_rank_that_is_killed_is_named(tmp_path):
     errors = run_job(tmp_path, "os.kill(os.getpid(), 9)").stderr
     assert errors.endswith("anypu: rank 1 was ended by signal 9 (Killed).\n") and "elastic" not in errors
+
+
+def test_a_line_that_is_written_in_pieces_stays_whole(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os, time\n"
+        "for piece in ('[rank 7] ', os.environ['RANK'], '\\nno end'):\n"
+        "    os.write(1, piece.encode()), os.write(2, piece.encode()), time.sleep(0.4)\n"
+    )
+    result = run(ANYPU, "run", "--nproc", "2", "--prefix-output", "job.py", cwd=tmp_path)
+    expected = [f"[rank {rank}] {line}" for rank in range(2) for line in (f"[rank 7] {rank}", "no end")]
+    assert sorted(result.stdout.splitlines()) == sorted(result.stderr.splitlines()) == expected
