@@ -65,6 +65,5 @@ def expand_to_mesh(call: Any, tensors: list[Any], choices: list[Any], results: i
 
 
 def check_dtensor_can_return(name: str, results: list[Any]) -> None:
-    needed = (2, 11) if not results else (2, 9) if isinstance(results[0], list) else RELEASE
-    if needed > RELEASE:
-        raise NotImplementedError(f"{name} on DTensors needs PyTorch {needed[0]}.{needed[1]} or newer")
+    if not results and RELEASE < (2, 11):
+        raise NotImplementedError(f"{name} on DTensors needs PyTorch 2.11 or newer")

@@ -33,7 +33,8 @@ std::vector<std::string> arguments_that(const Overload& overload, bool (*test)(v
 
 bool can_be_split(const Overload& overload) {
   const auto& forms = overload.contract().forms;
-  return overload.definition.splits ||
+  // A rule that is written by hand knows nothing of `out`.
+  return (overload.definition.splits && !overload.fills_out()) ||
          std::ranges::any_of(forms, [](const auto& form) { return !form.split.empty(); });
 }
 
@@ -54,7 +55,7 @@ py::list samples_of(const Overload& overload, const std::map<std::string, int64_
 py::list splits_of(const Overload& overload, const py::dict& arguments) {
   py::list splits;
   for (const auto& split : vendor_ops::splits_of(call_of(overload, arguments))) {
-    splits.append(py::make_tuple(py::dict(py::cast(split.arguments)), split.results));
+    splits.append(py::make_tuple(py::dict(py::cast(split.arguments)), split.results, split.counted_by));
   }
   return splits;
 }
@@ -77,6 +78,7 @@ void bind_overload(py::module_& module) {
                                });
                              })
       .def_property_readonly("only_allocates", &Overload::only_allocates)
+      .def_property_readonly("communicates", &Overload::communicates)
       .def_property_readonly("is_offered", vendor_ops::is_offered)
       .def_property_readonly("can_be_split", can_be_split)
       .def("samples", torch::wrap_pybind_function(samples_of))

@@ -4,13 +4,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo, TupleStrategy
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
-from anypu._native import C
 from anypu._torch_compat import check_dtensor_can_return, children_of, expand_to_mesh
 
+from . import dtensor_handler
+from .dtensor_splits import REPLICATED, Split, splits_of
 from .vendor_ops import offered, operator_of
 
 
@@ -32,18 +33,13 @@ def _without_values(value: Any) -> Any:
     return [_without_values(member) for member in _members(value)] if _tensors(value) else value
 
 
-def _placement(place: int) -> Placement:
-    return Shard(place) if place >= 0 else Partial() if place == C.vendor_ops.PARTIAL else Replicate()
-
-
-def _choice(given: dict[str, Any], results: list[Any], dims: dict[str, int], places: list[int]) -> list[Any]:
+def _choice(given: dict[str, Any], results: list[Any], split: Split) -> list[Any]:
     """The placements of all results and then of all tensor arguments, on one dimension of a mesh."""
     choice: list[Placement | None] = []
     for index, result in enumerate(results):
-        placement = _placement(places[index]) if index < len(places) else Replicate()
-        choice += [placement if isinstance(member, torch.Tensor) else None for member in _members(result)]
+        choice += [split.of_result(index) if torch.is_tensor(member) else None for member in _members(result)]
     for name, value in given.items():
-        choice += [Shard(dims[name]) if name in dims else Replicate()] * len(_tensors(value))
+        choice += [split.of_argument(name)] * len(_tensors(value))
     return choice
 
 
@@ -61,8 +57,7 @@ def _strategy(overload: Any, call: OpSchema) -> OpStrategy:
     arguments = {name: _without_values(value) for name, value in given.items()}
     results = overload.empty_results(arguments)
     check_dtensor_can_return(overload.name, results)
-    choices = [_choice(given, results, {}, [])]
-    choices += [_choice(given, results, *split) for split in overload.splits(arguments)]
+    choices = [_choice(given, results, split) for split in (REPLICATED, *splits_of(overload, arguments))]
     count = sum(len(_members(result)) for result in results)
     tensors = [tensor for value in given.values() for tensor in _tensors(value)]
     strategy = expand_to_mesh(call, tensors, choices, count)
@@ -71,9 +66,6 @@ def _strategy(overload: Any, call: OpSchema) -> OpStrategy:
     options = [option for option in strategy.strategies if _leaves_in_place(option, given, fixed)]
     if not options:
         raise RuntimeError(f"{overload.name} cannot run with {', '.join(fixed)} placed as they are: {call}")
-    if count == 1 and isinstance(results[0], list):
-        for option in options:
-            option.output_specs = (option.output_spec,)
     return OpStrategy(options)
 
 
@@ -103,9 +95,11 @@ def _register() -> None:
         operator = operator_of(f"aten::_scaled_dot_product_fused_attention_overrideable{direction}")
         if operator not in propagator.op_strategy_funcs:
             propagator.register_op_strategy(operator, _attention_strategy, RuntimeSchemaInfo(static_argnum=0))
-    for overload in offered():
-        if overload.can_be_split:
-            operator = operator_of(overload.launched_as)
+    for overload in (each for each in offered() if each.can_be_split):
+        operator = operator_of(overload.launched_as)
+        if dtensor_handler.is_needed(overload):
+            DTensor._op_dispatcher._custom_op_handlers[operator] = partial(dtensor_handler.run, overload)
+        else:
             keywords = [argument.name for argument in operator._schema.arguments if argument.kwarg_only]
             # Every argument is part of the key under which DTensor remembers its choice.
             key = RuntimeSchemaInfo(static_argnum=0, static_kwargkey=keywords, needs_pytree=True)

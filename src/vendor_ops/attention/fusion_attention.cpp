@@ -205,23 +205,39 @@ Facts training_facts(const Arguments& a) {
           {"all_queries", fact(all_queries)},         {"all_keys", fact(all_keys)}};
 }
 
-// Only along the batch: `head_num` and the length lists are plain numbers, which DTensor cannot divide. Under
-// dropout, ranks with equal seeds would drop the same entries of different samples.
+// Along the batch or the heads, which are dimension `of_scores` of the scores and `dim` of the query.
 template <typename Arguments>
-Splits split_batch(const Arguments& a) {
-  const auto dim = static_cast<int64_t>(TrainingShapes(a).layout.find('B'));
-  if (dim < 0 || !a.prefix.empty() || a.keep_prob < 1) return {};
-  Split split{{{"query", dim}, {"key", dim}, {"value", dim}}, {dim, 0, 0}};
-  const auto has_batch = [](const Tensor& t) { return t.defined() && t.dim() == 4 && t.sym_size(0) > 1; };
-  if (has_batch(a.pse)) split.arguments.emplace_back("pse", 0);
-  if (has_batch(a.atten_mask)) split.arguments.emplace_back("atten_mask", 0);
-  if constexpr (std::is_same_v<Arguments, NpuFusionAttentionGrad>) {
-    split.arguments.insert(split.arguments.end(),
-                           {{"dy", dim}, {"attention_in", dim}, {"softmax_max", 0}, {"softmax_sum", 0}});
-    split.results = {dim, dim, dim, has_batch(a.pse) ? 0 : Split::kPartial,
-                     a.sink.defined() ? Split::kPartial : Split::kReplicated};
+Split split_attention(const Arguments& a, int64_t of_scores, int64_t dim) {
+  Split split{{{"query", dim}, {"key", dim}, {"value", dim}}, {dim, of_scores, of_scores}};
+  const auto varies = [&](const Tensor& t) {
+    return t.defined() && t.dim() == 4 && t.sym_size(of_scores) > 1;
+  };
+  const bool is_heads = of_scores == 1;
+  if (varies(a.pse)) split.arguments.emplace_back("pse", of_scores);
+  if (varies(a.atten_mask)) split.arguments.emplace_back("atten_mask", of_scores);
+  if (is_heads) {
+    split.arguments.emplace_back("sink", 0);
+    split.counted_by = "head_num";
   }
-  return {split};
+  if constexpr (requires { a.dy; }) {
+    split.arguments.insert(
+        split.arguments.end(),
+        {{"dy", dim}, {"attention_in", dim}, {"softmax_max", of_scores}, {"softmax_sum", of_scores}});
+    split.results = {dim, dim, dim, varies(a.pse) ? of_scores : Split::kPartial};
+    if (a.sink.defined()) split.results.push_back(is_heads ? 0 : Split::kPartial);
+  }
+  return split;
+}
+
+// DTensor cannot divide lists of lengths. Under dropout, ranks with equal seeds would drop the same entries.
+template <typename Arguments>
+Splits split_batch_or_heads(const Arguments& a) {
+  const TrainingShapes shapes(a);
+  if (shapes.is_packed() || !a.prefix.empty() || a.keep_prob < 1) return {};
+  Splits splits{split_attention(a, 0, static_cast<int64_t>(shapes.layout.find('B')))};
+  if (const size_t heads = shapes.layout.find('N'); heads != std::string::npos)
+    splits.push_back(split_attention(a, 1, static_cast<int64_t>(heads)));
+  return splits;
 }
 
 const Define<NpuFusionAttention> kFusionAttention({
@@ -237,7 +253,7 @@ const Define<NpuFusionAttention> kFusionAttention({
               Output::offset(a.offset),
               Output::known(count_scores(a, shapes))};
     },
-    .splits = split_batch,
+    .splits = split_batch_or_heads,
     .facts = training_facts,
     .draws =
         [](const auto& a) {
@@ -296,7 +312,7 @@ const Define<NpuFusionAttentionGrad> kFusionAttentionGrad({
         dy: float, attention_in: float, softmax_max: float, softmax_sum: float,
         attention_in = given, softmax_max = given, softmax_sum = given)",
     .prepare = prepare_attention_grad,
-    .splits = split_batch,
+    .splits = split_batch_or_heads,
     .facts = training_facts,
     .compute = [](const auto& a, Results out) { compute_attention_grad(a, a.seed, a.offset, out); },
 });
@@ -330,6 +346,7 @@ const Define<NpuFusionAttentionV3> kTraceableAttention({
               number,
               number};
     },
+    .splits = split_batch_or_heads,
     .facts = [](const auto& a) { return training_facts(WithListedLengths(a)); },
     .draws = [](const auto& a) { return a.keep_prob < 1; },
     .compute =
@@ -359,6 +376,7 @@ const Define<NpuFusionAttentionGradV3> kTraceableAttentionGrad({
                        "dropout needs the seed and offset that the forward call returned");
           return gradient_outputs(a, shapes);
         },
+    .splits = split_batch_or_heads,
     .facts = [](const auto& a) { return training_facts(WithListedLengths(a)); },
     .compute =
         [](const auto& a, Results out) {

@@ -46,6 +46,10 @@ const Define<NpuMmReduceScatterBase> kMatmulReduceScatter({
       const at::ScalarType dtype = checked_result_dtype(a);
       return {own_rows_of({a.input.sym_size(0), a.x2.sym_size(1)}, a.world_size, dtype)};
     },
+    // The whole bias and scales are those of the ranks, side by side.
+    .splits = [](const auto&) -> Splits {
+      return {{{{"input", 1}, {"x2", 0}, {"bias", 0}, {"x1_scale", 1}, {"x2_scale", 0}}, {0}}};
+    },
     .reference = [](const auto& a) -> Tensors {
       return {communication::sum_of_own_rows(*a.call.group, product_of_rows(a.input, a.x1_scale, a))};
     },
@@ -58,6 +62,10 @@ const Define<NpuAllGatherBaseMm> kAllGatherMatmul({
       Output gathered = Output::tensor({rows, a.input.sym_size(1)}, a.input.scalar_type());
       if (!a.gather_output) gathered.shape = {0};
       return {Output::tensor({rows, a.x2.sym_size(1)}, checked_result_dtype(a)), gathered};
+    },
+    .splits = [](const auto&) -> Splits {
+      return {{{{"input", 0}, {"x1_scale", 0}}, {}},
+              {{{"input", 0}, {"x1_scale", 0}, {"x2", 1}, {"bias", 0}, {"x2_scale", 1}}, {1}}};
     },
     .reference = [](const auto& a) -> Tensors {
       const Group& group = *a.call.group;

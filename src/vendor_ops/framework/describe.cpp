@@ -59,9 +59,11 @@ Outputs describe(const Call& call) {
 }
 
 Splits splits_of(const Call& call) {
-  const Outputs outputs = describe(call);
-  if (call.overload->definition.splits) return call.overload->definition.splits(call);
-  Sizes sizes(call.overload->contract().labels);
+  const Overload& overload = *call.overload;
+  // The whole tensors of an operator that communicates need not be a call that one rank could make.
+  const Outputs outputs = overload.communicates() ? Outputs() : describe(call);
+  if (overload.definition.splits) return overload.definition.splits(call);
+  Sizes sizes(overload.contract().labels);
   return splits_by(check_call(call, sizes), call, sizes, outputs);
 }
 

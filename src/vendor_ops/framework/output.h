@@ -38,6 +38,8 @@ struct Split {
   std::vector<std::pair<std::string, int64_t>> arguments;
   // A dimension or one of the constants, for each result.
   std::vector<int64_t> results;
+  // An integer argument that is the size of what is divided, such as the number of heads, if there is one.
+  std::string counted_by;
 };
 using Splits = std::vector<Split>;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <string>
 
@@ -41,6 +42,7 @@ struct Overload {
   const c10::IValue& given_result(const Values& arguments, size_t result) const;
   // Whether it has no work, so that its results hold no values.
   bool only_allocates() const { return !definition.reference && !definition.compute && !definition.compose; }
+  bool communicates() const { return std::ranges::count(roles, Role::kGroup) > 0; }
 
   // All are parsed on first use, so that switching on stays quick.
   const Contract& contract() const;
@@ -76,7 +78,7 @@ Outputs describe(const Call& call);
 // The Meta kernel: new tensors for the results, on the arguments' device.
 Values empty_results(const Call& call);
 
-// The ways in which DTensor may divide the call, beside replicating everything.
+// The ways in which DTensor may divide the call. Unless it communicates, it may also replicate everything.
 Splits splits_of(const Call& call);
 
 }  // namespace anypu::vendor_ops

@@ -106,6 +106,13 @@ const Define<NpuLayerNormEval> kLayerNormForInference({
                            (!a.bias.defined() || a.bias.sym_numel() == count),
                        "weight and bias must have ", count, " elements");
         },
+    .splits =
+        [](const NpuLayerNormEval& a) {
+          Splits splits;
+          for (int64_t dim = 0; dim < a.input.dim() - std::ssize(a.normalized_shape); ++dim)
+            splits.push_back({{{"input", dim}}, {dim}});
+          return splits;
+        },
     .reference = [](const NpuLayerNormEval& a) -> Tensors {
       const c10::IntArrayRef width = a.input.sizes().slice(a.input.dim() - a.normalized_shape.size());
       const Tensor y = Centered(a.input, width, a.eps).normed;

@@ -232,12 +232,17 @@ void multiply_groups(const GroupedMatmul& matmul, Results outputs) {
 
 // Along any matrix dimension that is not grouped.
 Splits split_matrices(const GroupedMatmul& matmul) {
-  if (matmul.x.size() > 1 || matmul.weight.size() > 1 || !matmul.bias.empty() || matmul.x[0].dim() != 2 ||
-      matmul.is_quantized())
+  const int64_t inner = matmul.x[0].dim() - 1, columns = matmul.weight[0].dim() - 1;
+  if (matmul.is_quantized() || std::ranges::any_of(matmul.x, [&](auto& x) { return x.dim() != inner + 1; }))
     return {};
   if (matmul.type == kAlongContraction) return {{{{"weight", 1}}, {2}}, {{{"x", 0}}, {1}}};
-  const int64_t last = matmul.weight[0].dim() - 1;
-  return {{{{"weight", last}}, {1}}, {{{"x", 1}, {"weight", last - 1}}, {Split::kPartial}}};
+  Splits splits{{{{"weight", columns}, {"bias", columns - 1}}, {inner}}};
+  // Each rank would add the bias.
+  if (matmul.bias.empty()) splits.push_back({{{"x", inner}, {"weight", columns - 1}}, {Split::kPartial}});
+  if (matmul.list.isNone() && !matmul.one_output) {
+    for (int64_t dim = 0; dim < inner; ++dim) splits.push_back({{{"x", dim}}, {dim}});
+  }
+  return splits;
 }
 
 bool is_transposed(const Tensor& factor) {

@@ -27,6 +27,13 @@ c10::SymIntArrayRef same_count_as(const Tensor& input, c10::IntArrayRef shape) {
 
 const Define<NpuTranspose> kPermutedCopy({
     .prepare = [](const auto& a) -> Outputs { return {Output::like(permuted_by(a.input, a.perm))}; },
+    .splits =
+        [](const auto& a) {
+          Splits splits;
+          for (const int64_t dim : a.perm)
+            splits.push_back({{{"input", c10::maybe_wrap_dim(dim, a.input.dim())}}, {std::ssize(splits)}});
+          return splits;
+        },
     .reference = [](const auto& a) -> Tensors { return {a.input.permute(a.perm)}; },
 });
 

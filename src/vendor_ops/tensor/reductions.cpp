@@ -61,6 +61,15 @@ const Define<RepeatInterleaveBackwardInt> kUnrepeatEvenly({
                        a.repeats);
           return prepare_unrepeated(a.grad, a.input, a.dim.value_or(-1), length / a.repeats);
         },
+    .splits =
+        [](const RepeatInterleaveBackwardInt& a) {
+          Splits splits;
+          for (int64_t dim = 0; a.dim && a.grad.dim() == a.input.dim() && dim < a.grad.dim(); ++dim) {
+            if (dim != c10::maybe_wrap_dim(*a.dim, a.grad.dim()))
+              splits.push_back({{{"grad", dim}, {"input", dim}}, {dim}});
+          }
+          return splits;
+        },
     .reference = [](const RepeatInterleaveBackwardInt& a) -> Tensors {
       const int64_t dim = a.dim.value_or(-1), each = a.repeats.expect_int();
       return {sum_repeats(a.grad, a.input, dim, a.grad.new_full({a.grad.size(dim) / each}, each, at::kLong))};

@@ -38,6 +38,10 @@ const Define<NpuGroupedMatmulAdd> kGroupedAdd({
 const Define<NpuGroupedMatmulAddInPlace> kGroupedAddInPlace({
     .contract = ANYPU_GROUPED_ADD_CONTRACT,
     .check = check_sum_of_gradients,
+    .splits = [](const auto& a) -> Splits {
+      if (a.input.sym_size(-1) != a.weight.sym_size(1)) return {};
+      return {{{{"input", a.input.dim() - 1}, {"weight", 1}}, {}}};
+    },
     .compute = [](const auto& a, Results) { a.input.copy_(sum_with_gradients(a)); },
 });
 

@@ -71,17 +71,26 @@ Outputs prepare_convolution(const Arguments& a) {
 
 // These have no gradient on a card.
 template <typename Arguments>
-constexpr Operator<Arguments> plain_convolution(const char* contract) {
+constexpr Operator<Arguments> plain_convolution(const char* contract,
+                                                Splits (*splits)(const Arguments&) = nullptr) {
   return {.contract = contract,
           .prepare = prepare_convolution<Arguments>,
+          .splits = splits,
           .reference = [](const Arguments& a) -> Tensors {
             return {ConvolutionWindow(a).apply(as_float(a.input), a.weight, a.bias)};
           }};
 }
 
+Splits split_images_or_filters(const NpuConv2d& a) {
+  Splits splits{{{{"input", 0}}, {0}}};
+  if (a.groups == 1) splits.push_back({{{"weight", 0}, {"bias", 0}}, {1}});
+  return splits;
+}
+
 constexpr const char* kImageConvolutionContract =
     "input: float[batch, channels, height, width], weight: float, bias: float";
-const Define<NpuConv2d> kImageConvolution(plain_convolution<NpuConv2d>(kImageConvolutionContract));
+const Define<NpuConv2d> kImageConvolution(plain_convolution<NpuConv2d>(kImageConvolutionContract,
+                                                                       split_images_or_filters));
 const Define<NpuConvTranspose2d> kTransposedImageConvolution(
     plain_convolution<NpuConvTranspose2d>(kImageConvolutionContract));
 const Define<NpuConv3d> kVolumeConvolution(plain_convolution<NpuConv3d>(
@@ -111,6 +120,12 @@ const Define<NpuConv2dBackward> kImageConvolutionBackward({
       }
       return all;
     },
+    .splits =
+        [](const NpuConv2dBackward& a) {
+          Splits splits{{{{"input", 0}, {"grad_output", 0}}, {0, Split::kPartial, Split::kPartial}}};
+          if (a.groups == 1) splits.push_back({{{"weight", 0}, {"grad_output", 1}}, {Split::kPartial, 0, 0}});
+          return splits;
+        },
     .reference = [](const NpuConv2dBackward& a) -> Tensors {
       const ConvolutionWindow window(a);
       const auto [input, weight, bias] = at::convolution_backward(

@@ -13,12 +13,13 @@ from fused import families
 from fused.samples import SAMPLES
 from support import since
 
-RULED = [sample for sample in SAMPLES if sample.overload.can_be_split]
+# test_sharding_on_ranks.py has those that communicate.
+RULED = [sample for sample in SAMPLES if sample.overload.can_be_split and not sample.overload.communicates]
 SPLITS = families.merged("SPLITS")
 
 
 def splits_of(sample):
-    return [dims for dims, _ in sample.overload.splits(sample.arguments)]
+    return [dims for dims, *_ in sample.overload.splits(sample.arguments)]
 
 
 @pytest.fixture(scope="module")
@@ -48,20 +49,19 @@ def test_each_split_gives_the_whole_result_without_communicating(mesh, sample):
 
     def run_as(rank, dims):
         def place(x, name):
+            if name in sample.overload.on_host:
+                return x.cpu()
             if name not in dims:
                 return DTensor.from_local(x, mesh, [Replicate()])
             return DTensor.from_local(x.chunk(2, dims[name])[rank].contiguous(), mesh, [Shard(dims[name])])
 
         return run(place)
 
-    if torch.__version__ < "2.12" and isinstance(sample.arguments.get("group_list"), list):
-        pytest.skip("this PyTorch's DTensor cannot hash a keyword argument that is a list")
-    needed = "2.11" if "adam" in sample.name else "2.9" if "grouped" in sample.name else "2.7"
-    if torch.__version__ < needed:
-        with pytest.raises(RuntimeError, match=f"on DTensors needs PyTorch {needed}"):
+    if torch.__version__ < "2.11" and sample.overload.written:
+        with pytest.raises(RuntimeError, match=r"on DTensors needs PyTorch 2\.11"):
             run_as(0, {})
         return
-    expected = run(lambda x, _: x)
+    expected = run(lambda x, name: x.cpu() if name in sample.overload.on_host else x)
     for dims in [{}, *splits_of(sample)]:
         ranks = run_as(0, dims), run_as(1, dims)
         assert ranks[0][0].placements[0].is_replicate() == (not dims)

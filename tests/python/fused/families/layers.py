@@ -29,6 +29,7 @@ SPLITS = {
     **{f"npu_softmax_cross_entropy_with_logits{end}": (1,) for end in ("", "_backward")},
     "npu_group_norm_swish": (1,),
     "batch_norm_reduce": (3,),
+    "npu_layer_norm_eval": (1,),
     "npu_rotary_mul": (2, 2),
     "npu_rotary_mul_backward": (2,),
 }

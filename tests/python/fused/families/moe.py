@@ -29,8 +29,8 @@ SIZES = {
 SPLITS = {
     **dict.fromkeys(["npu_moe_token_permute", "npu_moe_token_permute_grad_v2"], (1,)),
     **dict.fromkeys(["npu_moe_token_unpermute", "npu_moe_token_unpermute_grad_v2"], (1, 1)),
-    "npu_grouped_matmul": (2, 2),
-    "npu_grouped_matmul.List": (0, 2),
+    "npu_grouped_matmul": (2, 2, 1),
+    "npu_grouped_matmul.List": (3, 2),
 }
 
 
@@ -39,6 +39,7 @@ def written_by_hand():
     grouping = {"group_list": torch.tensor([1, 4]), "split_item": 2, "group_type": 0}
     yield "npu_grouped_matmul", {"x": [r(4, 6)], "weight": [r(2, 6, 8)]} | grouping
     yield "npu_grouped_matmul", {"x": [r(6, 4)], "weight": [r(4, 8)]} | grouping | {"group_type": 2}
+    yield "npu_grouped_matmul", {"x": [r(4, 6)], "weight": [r(2, 6, 8)], "bias": [r(2, 8)]} | grouping
     yield "npu_grouped_matmul.List", {"x": [r(4, 6), r(2, 4)], "weight": [r(6, 8), r(4, 2)]}
     yield "npu_grouped_matmul.List", {"x": [r(4, 6)], "weight": [r(2, 6, 8)], "group_list": [1, 4]}
 

@@ -7,6 +7,7 @@ OPTIONS = {
     "npu::npu_max.dim": {"dim": 1},
     "npu::npu_min.dim": {"dim": 1},
 }
+SPLITS = {"npu_transpose": (2,), "repeat_interleave_backward_int": (1,)}
 # It takes no tensor.
 UNSAMPLED = ["npu::npu_dropout_gen_mask"]
 

@@ -2,7 +2,7 @@ import torch
 
 from fused.calls import f32, numbers, ones, ops, vary, with_value
 
-SPLITS = {"npu_ring_attention_update": (2, 0)}
+SPLITS = {"npu_ring_attention_update": (2, 0), "npu_grouped_matmul_add_": (1,)}
 
 
 def written_by_hand():

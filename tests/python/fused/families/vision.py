@@ -12,6 +12,7 @@ OPTIONS = {
     "npu::npu_grid_assign_positive": {"num_gts": 2, "pos_iou_thr": 0.5, "min_pos_iou": 0.0}
     | {"gt_max_assign_all": True},
 }
+SPLITS = dict.fromkeys(["npu_conv2d", "npu_conv2d_backward"], (2,))
 # It waits for the number of boxes that it returns.
 UNSAMPLED = ["npu::npu_nms_rotated"]
 
@@ -27,13 +28,14 @@ def convolutions():
     image = {"input": r(2, 3, 5, 4), "weight": r(3, 3, 2, 2)} | window
     volume = {"input": r(2, 2, 3, 3, 3), "weight": r(4, 2, 2, 2, 2), "bias": None, "groups": 1}
     volume |= {"stride": [1] * 3, "padding": [0] * 3, "dilation": [1] * 3}
+    four_filters = image | {"weight": r(4, 3, 2, 2)}
     for name, given, shape in [
-        ("npu_conv2d", image | {"bias": r(3)}, (2, 3, 3, 3)),
+        ("npu_conv2d", four_filters | {"bias": r(4)}, (2, 4, 3, 3)),
         ("npu_conv3d", volume, (2, 4, 2, 2, 2)),
     ]:
         yield name, given
         yield f"{name}.out", given | {"out": torch.zeros(shape)}
-    yield "npu_conv2d_backward", image | {"grad_output": r(2, 3, 3, 3), "output_mask": [True] * 3}
+    yield "npu_conv2d_backward", four_filters | {"grad_output": r(2, 4, 3, 3), "output_mask": [True] * 3}
     yield "npu_conv_transpose2d", image | {"bias": r(3), "output_padding": [1, 0]}
     yield "npu_convolution", image | {"input": r(2, 3, 5, 4), "bias": r(3)}
     yield (
