@@ -11,6 +11,7 @@ from typing import Any
 
 from . import vendor_ops
 from .extensions import explain_missing_toolkit
+from .flex_attention import FLEX_ATTENTION_PATCHES
 from .kernel_flags import FLAG_PATCHES
 from .patching import Patch
 
@@ -189,6 +190,7 @@ def _start_before_workers(loading: ModuleType) -> None:
 
 PATCHES = [
     *FLAG_PATCHES,
+    *FLEX_ATTENTION_PATCHES,
     Patch(
         "torch.utils.data.dataloader",
         "_MultiProcessingDataLoaderIter.__init__",

@@ -151,6 +151,19 @@ def explain_missing_toolkit():
     return "Huawei's toolkit" in str(caught.value)
 
 
+def accept_flex_attention():
+    from torch.nn.attention.flex_attention import _validate_device
+
+    return _validate_device(*on_npu(3, 1, 1, 1, 16)) is None
+
+
+def compose_flex_attention():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    with torch.autocast("npu", torch.bfloat16):
+        return flex_attention(*on_npu(3, 1, 1, 1, 16)).dtype == torch.bfloat16
+
+
 def waits_for_queued_work(change):
     with busy():
         queued = torch.npu.current_stream().record_event()
