@@ -64,7 +64,7 @@ py::dict step_dict(const MemorySnapshot::Step& step, FrameFiller& filler) {
       std::chrono::duration_cast<std::chrono::microseconds>(step.time.time_since_epoch());
   return filler.with_frames(
       py::dict("action"_a = step.action, "addr"_a = as_number(step.address), "size"_a = step.size,
-               "stream"_a = step.stream->id(), "time_us"_a = microseconds.count()),
+               "stream"_a = step.stream->id(), "pool_id"_a = step.pool, "time_us"_a = microseconds.count()),
       step.context);
 }
 

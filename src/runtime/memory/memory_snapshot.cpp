@@ -18,8 +18,8 @@ void CachingAllocator::record_history(size_t most_steps, std::shared_ptr<void> (
 void CachingAllocator::note(const char* action, const Block& block, size_t size) {
   if (most_steps_ == 0) return;
   if (history_.size() == most_steps_) history_.pop_front();
-  history_.push_back(
-      {action, block.address, size, block.stream, block.context, std::chrono::system_clock::now()});
+  history_.push_back({action, block.address, size, block.stream, block.pool->id(), block.context,
+                      std::chrono::system_clock::now()});
 }
 
 std::vector<AllocationId> CachingAllocator::live_allocations() const {

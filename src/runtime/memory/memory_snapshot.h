@@ -32,6 +32,7 @@ struct MemorySnapshot {
     const char* address;
     size_t size;
     const Stream* stream;
+    PoolId pool;
     std::shared_ptr<void> context;
     std::chrono::system_clock::time_point time;
   };

@@ -60,3 +60,14 @@ def test_the_compatible_implementation_has_the_exact_gelu():
     torch.npu.use_compatible_impl(False)
     with pytest.raises(RuntimeError, match="--fail-on differs"):
         F.gelu(x)
+
+
+def test_a_card_keeps_the_padding_of_packed_sequences():
+    rnn, steps = torch.nn.utils.rnn, torch.ones(3, 2, 4)
+    with pytest.raises(RuntimeError, match="keeps the padding"):
+        rnn.pack_padded_sequence(steps.npu(), [3, 1])
+    packed = rnn.pack_padded_sequence(steps, [3, 3]).to("npu")
+    assert rnn.pad_packed_sequence(packed, total_length=3)[0].cpu().equal(steps)
+    for option in ("total_length", "padding_value"):
+        with pytest.raises(RuntimeError, match=f"ignores `{option}`"):
+            rnn.pad_packed_sequence(packed, **{option: 4})

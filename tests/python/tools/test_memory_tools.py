@@ -61,6 +61,19 @@ def test_a_pool_keeps_its_memory_apart_while_it_lives():
     assert torch.npu.memory_reserved() == reserved - 2 * MIB
 
 
+def test_a_trace_names_the_pool_of_each_step():
+    pool = torch.npu.MemPool()
+    torch.npu.memory._record_memory_history()
+    try:
+        with torch.npu.use_mem_pool(pool):
+            allocate(1000)
+        allocate(1000)
+        trace = torch.npu.memory._snapshot()["device_traces"][0]
+    finally:
+        torch.npu.memory._record_memory_history(None)
+    assert [step["pool_id"] for step in trace if step["action"] == "alloc"] == [pool.id, (0, 0)]
+
+
 def test_a_pool_can_lend_its_blocks_and_keep_them_whole():
     torch.npu.empty_cache()
     pool = torch.npu.MemPool(use_on_oom=True, no_split=True)

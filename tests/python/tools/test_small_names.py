@@ -156,6 +156,15 @@ def test_formats_are_given_at_creation_and_in_place():
     assert torch_npu.get_npu_format(x) == torch_npu.Format.ND
 
 
+def test_tracers_follow_a_cast_of_format():
+    def relabel(x):
+        return torch_npu.npu_format_cast(x + 1, 2)
+
+    for traced in (torch.fx.symbolic_trace(relabel), torch.compile(relabel, backend="eager", fullgraph=True)):
+        result = traced(torch.ones(2, 2, 2, 2, device="npu"))
+        assert result.eq(2).all() and torch_npu.get_npu_format(result) == torch_npu.Format.ND
+
+
 def test_the_profiler_takes_every_choice_that_it_offers():
     profiler = torch_npu.profiler
     assert [profiler.schedule(wait=1, active=1)(step) for step in (0, 1)] == [

@@ -46,6 +46,10 @@ def npu_format_cast(
     input_dtype: torch.dtype | int | None = None,
 ) -> torch.Tensor:
     """Casts to a format, or to that of another tensor. Between base formats, it relabels the tensor."""
+    # A tracer can follow only the operator.
+    if torch.compiler.is_compiling() or isinstance(self, torch.fx.Proxy):
+        dtypes = {"customize_dtype": customize_dtype, "input_dtype": input_dtype}
+        return torch.ops.npu.npu_format_cast(self, acl_format, **dtypes)
     code = get_npu_format(acl_format) if isinstance(acl_format, torch.Tensor) else acl_format
     return C.npu.cast_format(self, code, _tile_bits(customize_dtype, input_dtype))
 
