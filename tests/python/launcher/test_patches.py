@@ -261,7 +261,7 @@ def sum_halves_eagerly():
 
 
 def trace_triton_kernels():
-    from kernels.test_triton import doubled
+    from user_kernels.test_triton import doubled
 
     return torch.compile(doubled, backend="eager", fullgraph=True)(on_npu(2)).sum() == 4
 
