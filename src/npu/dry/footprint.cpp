@@ -159,4 +159,16 @@ void Footprint::apply(const Guess& guess) const {
   target.note_write(Certainty::kEven);
 }
 
+void Footprint::derive_indices(const Guess& guess) const {
+  const auto is_index = [](const Part& part) { return is_index_type(part.layout.dtype); };
+  if (std::ranges::any_of(parts_, [&](const Part& part) { return is_index(part) && !part.holds_values; }))
+    return;
+  const Certainty certainty = certainty_where(is_index_type);
+  if (certainty == Certainty::kUnknown) return;
+  guess.write_indices();
+  for (const Part& part : parts_) {
+    if (is_index(part) && part.mode != Access::Mode::kRead) part.note_write(certainty);
+  }
+}
+
 }  // namespace anypu::npu

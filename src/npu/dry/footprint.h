@@ -43,6 +43,8 @@ class Footprint {
   void list_read() const;
   // Replaces the first integer or boolean result.
   void apply(const Guess& guess) const;
+  // Replaces all of them, if they and the integer operands hold values.
+  void derive_indices(const Guess& guess) const;
 
  private:
   struct Part {

@@ -28,9 +28,9 @@ bool is_true_of_healthy_values(std::string_view name, c10::ArrayRef<c10::IValue>
 }
 
 // Made-up values may be no valid arguments, which is no fault of the program's.
-bool runs_despite_doubt(Work& work, RandomDraw numbers) {
+bool runs_despite_doubt(c10::function_ref<void()> run) {
   try {
-    work.execute(numbers);
+    run();
     return true;
   } catch (const std::exception&) {
     return false;
@@ -48,8 +48,9 @@ void run_or_drop(Work& work, RandomDraw numbers, const Footprint& footprint, con
   const bool spreads =
       guess.kind == Guess::Kind::kSpread && footprint.certainty_of_floats() != Certainty::kKnown;
   const bool is_worthwhile = may_run && (certainty == Certainty::kEven || !footprint.writes_only_bulk());
-  const bool has_run = is_worthwhile && runs_despite_doubt(work, numbers);
+  const bool has_run = is_worthwhile && runs_despite_doubt([&] { work.execute(numbers); });
   has_run ? footprint.note_computed(certainty) : footprint.make_up_results();
+  if (!has_run && guess.write_indices) runs_despite_doubt([&] { footprint.derive_indices(guess); });
   // A program's checks of made-up values must pass. What follows from even choices is fit to be checked.
   const bool passes = guess.kind == Guess::Kind::kTrue && (!has_run || certainty == Certainty::kUnknown);
   if (spreads || passes) footprint.apply(guess);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -43,6 +44,8 @@ struct Guess {
   // Indices go round this many choices. A row of them lies along `dim`, or is a single one.
   int64_t choices = 0;
   std::optional<int64_t> dim;
+  // Writes the integer results, where those follow from the integer operands alone.
+  std::function<void()> write_indices;
 };
 
 // For recorded work that must keep its place among work outside the graph, as a collective must in its group.

@@ -182,7 +182,7 @@ std::pair<at::Tensor, at::Tensor> TokenExpansion::rows_for(const at::Tensor& cho
   return {values, scales};
 }
 
-void TokenExpansion::compute(at::TensorList results) const {
+std::pair<at::Tensor, at::Tensor> TokenExpansion::write_indices(at::TensorList results) const {
   const auto [choices, rows, counts] = routing::assign_rows(expert_idx, start, end, capacity);
   write_counts(counts, results[2]);
   if (lists_choices) {
@@ -192,7 +192,11 @@ void TokenExpansion::compute(at::TensorList results) const {
   } else {
     results[1].fill_(-1).index_copy_(0, choices, rows.to(at::kInt));
   }
+  return {choices, rows};
+}
 
+void TokenExpansion::compute(at::TensorList results) const {
+  const auto [choices, rows] = write_indices(results);
   if (x.size(0) == 0 && !capacity) return;
   const int64_t written = std::min(rows.size(0), results[3].size(0));
   const at::Tensor places = rows.narrow(0, 0, written);

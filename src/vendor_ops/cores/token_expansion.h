@@ -30,6 +30,8 @@ struct TokenExpansion {
       drop_pad_mode = 0|1, row_idx_type = 0|1, expert_tokens_num_type = 0|1|2)";
 
   Outputs outputs() const;
+  // Writes the map of rows and the counts. Returns the choices that are kept, and their rows.
+  std::pair<at::Tensor, at::Tensor> write_indices(at::TensorList results) const;
   void compute(at::TensorList results) const;
 
   at::Tensor x, expert_idx, scale, offset;

@@ -159,12 +159,14 @@ Values launch_call(const Call& call) {
   const runtime::Stream& stream = runtime::current_stream(device.index());
   OperatorWork work(call, outputs, results, workspace);
   uses->select_parts(stream, work.call());
+  npu::Guess guess = npu::is_dry_run() ? npu::guess_for(overload.schema, call.arguments) : npu::Guess();
+  if (npu::is_dry_run() && definition.indices) guess.write_indices = [work] { work.write_indices(); };
   npu::Launch launch{.name = overload.schema.name().c_str(),
                      .accesses = uses->accesses,
                      .work = std::move(work),
                      .tiny = npu::is_tiny(std::ssize(uses->accesses), uses->elements),
                      .is_counted = false};
-  if (npu::is_dry_run()) launch.guess = npu::guess_for(overload.schema, call.arguments);
+  launch.guess = std::move(guess);
   if (definition.draws && definition.draws(call)) launch.draw = npu::Draw{generator_of(call)};
   if (std::ranges::count(overload.roles, Role::kPolled) > 0) {
     launch.tiny = false;

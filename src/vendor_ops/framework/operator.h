@@ -42,6 +42,7 @@ struct Definition {
   Hook<Tensors> reference;
   Hook<bool, Results> fast;
   Hook<void, Results> compute;
+  Hook<void, Results> indices;
   Hook<Tensor, const Tensor&> picks;
   Hook<Tensors> compose;
   const char* gradient;
@@ -79,6 +80,8 @@ struct Operator {
   bool (*fast)(const Arguments&, Results) = nullptr;
   // Writes the results, and the arguments that the operator changes.
   void (*compute)(const Arguments&, Results) = nullptr;
+  // For a dry run: writes only the integer results, and reads only the integer arguments.
+  void (*indices)(const Arguments&, Results) = nullptr;
 
   // For the sanitizer: the elements of `whole` that the call uses, where `whole` stands for an argument whose
   // role is `part` or `lookup`. It may read only the arguments whose role is `index` or `lengths`, and these
@@ -108,8 +111,8 @@ class Define {
   explicit Define(const Operator<Arguments>& op) {
     add_definition({&Arguments::kSchema, op.contract, erased(op.check), erased(op.prepare), erased(op.splits),
                     erased(op.facts), erased(op.draws), erased(op.workspace), erased(op.reference),
-                    erased(op.fast), erased(op.compute), erased(op.picks), erased(op.compose), op.gradient,
-                    erased(op.stand_ins), erased(op.backward)});
+                    erased(op.fast), erased(op.compute), erased(op.indices), erased(op.picks),
+                    erased(op.compose), op.gradient, erased(op.stand_ins), erased(op.backward)});
   }
 
  private:

@@ -81,6 +81,11 @@ void OperatorWork::execute(npu::RandomDraw numbers) {
   }
 }
 
+void OperatorWork::write_indices() const {
+  const npu::KernelScope scope;
+  call_.overload->definition.indices(call_, results_);
+}
+
 std::unique_ptr<npu::Work> OperatorWork::move_to_heap() {
   return std::make_unique<OperatorWork>(std::move(*this));
 }

@@ -26,6 +26,7 @@ class OperatorWork final : public npu::Work {
   void join(Group group) { group_ = std::move(group); }
 
   void execute(npu::RandomDraw numbers) override;
+  void write_indices() const;
   std::unique_ptr<npu::Work> move_to_heap() override;
   std::unique_ptr<npu::Work> rebound(std::string_view argument, const c10::IValue& value) const override;
   // The other ranks must not wait for this one.

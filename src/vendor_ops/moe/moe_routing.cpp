@@ -11,6 +11,16 @@
 namespace anypu::vendor_ops {
 namespace {
 
+// Writes the two integer results, and returns `row_idx` in the order of the experts.
+Tensor sort_given_rows(const NpuMoeInitRouting& a, Results out) {
+  expect_within("row_idx", a.row_idx, 0, a.row_idx.numel());
+  const Tensor order = routing::sort_by_expert(a.expert_idx);
+  Tensor rows = a.row_idx.take(order).to(at::kLong);
+  out[1].zero_().index_copy_(0, rows, at::arange(rows.numel(), out[1].options()));
+  out[2].copy_(a.expert_idx.take(order));
+  return rows;
+}
+
 const Define<NpuMoeInitRouting> kInitRouting({
     .contract = R"(x: float[tokens, width], row_idx: int32[tokens, choices], expert_idx: like(row_idx)
                    -> x[active*choices, width], int32[tokens*choices], int32[tokens*choices])",
@@ -19,20 +29,19 @@ const Define<NpuMoeInitRouting> kInitRouting({
           ANYPU_EXPECT(a.active_num >= 0, "active_num must not be negative, but is ", a.active_num);
           sizes.set("active", sizes["tokens"].min(a.active_num));
         },
-    .reference = [](const auto& a) -> Tensors {
-      expect_within("row_idx", a.row_idx, 0, a.row_idx.numel());
-      const int64_t tokens = a.x.size(0), kept = std::min(tokens, a.active_num) * a.row_idx.size(1);
-      const Tensor order = routing::sort_by_expert(a.expert_idx), rows = a.row_idx.take(order).to(at::kLong);
-      return {a.x.index_select(0, rows.narrow(0, 0, kept).remainder(std::max<int64_t>(tokens, 1))),
-              rows.new_zeros(rows.sizes()).index_copy_(0, rows, at::arange(rows.numel(), rows.options())),
-              a.expert_idx.take(order)};
-    },
+    .compute =
+        [](const auto& a, Results out) {
+          const Tensor rows = sort_given_rows(a, out).narrow(0, 0, out[0].size(0));
+          out[0].copy_(a.x.index_select(0, rows.remainder(std::max<int64_t>(a.x.size(0), 1))));
+        },
+    .indices = [](const auto& a, Results out) { sort_given_rows(a, out); },
 });
 
 const Define<NpuMoeInitRoutingV2> kInitRoutingV2({
     .contract = TokenExpansion::kContract,
     .prepare = [](const auto& a) { return TokenExpansion(a, a.x_dtype).outputs(); },
     .compute = [](const auto& a, Results out) { TokenExpansion(a, a.x_dtype).compute(out); },
+    .indices = [](const auto& a, Results out) { TokenExpansion(a, a.x_dtype).write_indices(out); },
 });
 
 // The older operator counts in int32, and returns nothing for what a call does not ask for.
@@ -57,6 +66,15 @@ TokenExpansion expansion_of(const NpuMoeInitRoutingQuant& a) {
   return TokenExpansion(renamed);
 }
 
+Tensors as_newer_results(const NpuMoeInitRoutingQuant& a, Results out) {
+  const TokenExpansion expansion = expansion_of(a);
+  const auto or_scratch = [&](const Tensor& result, int64_t length) {
+    return result.defined() ? result : a.x.new_empty({length}, at::kFloat);
+  };
+  return {out[0], out[1], or_scratch(out[expansion.capacity ? 3 : 2], expansion.counted),
+          or_scratch(out[4], out[0].flatten(0, -2).size(0))};
+}
+
 const Define<NpuMoeInitRoutingQuant> kInitRoutingQuant({
     .contract =
         R"(x: float[tokens, width], expert_idx: int32[tokens, choices], scale: float32, offset: float32,
@@ -69,16 +87,19 @@ const Define<NpuMoeInitRoutingQuant> kInitRoutingQuant({
       return {all[0], all[1], expansion.capacity ? none : counts, expansion.capacity ? counts : none,
               a.quant_mode == 1 ? all[3] : none};
     },
-    .compute =
-        [](const auto& a, Results out) {
-          const TokenExpansion expansion = expansion_of(a);
-          const auto or_scratch = [&](const Tensor& result, int64_t length) {
-            return result.defined() ? result : a.x.new_empty({length}, at::kFloat);
-          };
-          expansion.compute({out[0], out[1], or_scratch(out[expansion.capacity ? 3 : 2], expansion.counted),
-                             or_scratch(out[4], out[0].flatten(0, -2).size(0))});
-        },
+    .compute = [](const auto& a, Results out) { expansion_of(a).compute(as_newer_results(a, out)); },
+    .indices = [](const auto& a, Results out) { expansion_of(a).write_indices(as_newer_results(a, out)); },
 });
+
+// Writes the two integer results, and returns the order.
+Tensor order_received_rows(const NpuMoeReRouting& a, Results out) {
+  const Tensor counts = a.expert_token_num_per_rank.to(at::kLong);
+  const int64_t rows = rows_in(read_groups("expert_token_num_per_rank", counts, kSizes, a.tokens.size(0)));
+  Tensor order = routing::order_by_expert(counts);
+  out[2].zero_().narrow(0, 0, rows).copy_(a.idx_type == 0 ? order : order.argsort());
+  out[3].copy_(counts.sum(0));
+  return order;
+}
 
 // From the order by sender, in which all_to_all delivers tokens, to that by expert.
 const Define<NpuMoeReRouting> kReRouting({
@@ -97,19 +118,16 @@ const Define<NpuMoeReRouting> kReRouting({
     },
     .compute =
         [](const auto& a, Results out) {
-          const Tensor counts = a.expert_token_num_per_rank.to(at::kLong);
-          const int64_t rows =
-              rows_in(read_groups("expert_token_num_per_rank", counts, kSizes, a.tokens.size(0)));
-          const Tensor order = routing::order_by_expert(counts);
-          for (const Tensor& result : out) codes::as_plain(result).zero_();
+          const Tensor order = order_received_rows(a, out);
           const auto move = [&](const Tensor& from, const Tensor& to) {
-            codes::as_plain(to).narrow(0, 0, rows).copy_(codes::as_plain(from).index_select(0, order));
+            const Tensor plain = codes::as_plain(to).zero_();
+            if (from.defined())
+              plain.narrow(0, 0, order.size(0)).copy_(codes::as_plain(from).index_select(0, order));
           };
           move(a.tokens, out[0]);
-          if (a.per_token_scales.defined()) move(a.per_token_scales, out[1]);
-          out[2].narrow(0, 0, rows).copy_(a.idx_type == 0 ? order : order.argsort());
-          out[3].copy_(counts.sum(0));
+          move(a.per_token_scales, out[1]);
         },
+    .indices = [](const auto& a, Results out) { order_received_rows(a, out); },
 });
 
 const Define<NpuMoeComputeExpertTokens> kComputeExpertTokens({

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "npu/device/formats.h"
+#include "npu/handles.h"
 #include "vendor_ops/optimizer/schemas.h"
 
 namespace anypu::vendor_ops {
@@ -11,6 +13,18 @@ namespace {
 template <typename Arguments>
 Tensors refuse_without_state(const Arguments& /*a*/) {
   refuse(ErrorCode::kNotSupported, "it updates its state in place, so it needs out=(var, m, v)");
+}
+
+// A card's wrapper steps a copy of state that is only a part of its storage, as a sharded optimizer's is.
+template <typename Arguments>
+int64_t bytes_of_copied_state(const Arguments& a) {
+  const bool has_newer_kernel =
+      npu::chip().series == "950" && !std::is_same_v<Arguments, NpuBertApplyAdamOut>;
+  if (!npu::chip().is_card() || has_newer_kernel) return 0;
+  int64_t bytes = 0;
+  for (const Tensor& state : a.out)
+    bytes += npu::fills_storage(state) ? 0 : static_cast<int64_t>(state.nbytes());
+  return bytes;
 }
 
 // Updates m and v, and returns them before rounding.
@@ -48,12 +62,14 @@ const Define<NpuApplyAdamWOut> kAdamWOut({
     .contract = R"(grad: float[*all], out: float[*all], split(all)
                    when amsgrad = True, max_grad_norm = given, max_grad_norm: any[*all]
                    when amsgrad = False|None)",
+    .workspace = bytes_of_copied_state,
     .compute = step_adam_w,
 });
 
 const Define<NpuApplyAdam> kAdam({.compose = refuse_without_state});
 const Define<NpuApplyAdamOut> kAdamOut({
     .contract = "grad: float[*all], out: float[*all], split(all)",
+    .workspace = bytes_of_copied_state,
     .compute = step_adam,
 });
 
@@ -71,6 +87,7 @@ void step_bert_adam(const NpuBertApplyAdamOut& a, Results /*out*/) {
 const Define<NpuBertApplyAdam> kBertAdam({.compose = refuse_without_state});
 const Define<NpuBertApplyAdamOut> kBertAdamOut({
     .contract = "grad: float16|float32[*all], out: like(grad), split(all)",
+    .workspace = bytes_of_copied_state,
     .compute = step_bert_adam,
 });
 

@@ -21,6 +21,7 @@ const Define<PrivateCAscendNpuMoeInitRoutingCustom> kOwnInitRouting({
     .contract = TokenExpansion::kContract,
     .prepare = [](const auto& a) { return TokenExpansion(a).outputs(); },
     .compute = [](const auto& a, Results out) { TokenExpansion(a).compute(out); },
+    .indices = [](const auto& a, Results out) { TokenExpansion(a).write_indices(out); },
 });
 
 // Unlike the vendor's, its mode 1 takes halves, and a limit of 0 clamps nothing.

@@ -85,6 +85,19 @@ def test_other_ways_to_change_a_file(tmp_path):
     assert (tmp_path / "last/done").exists() and not (tmp_path / "own").exists()
 
 
+def test_a_copy_onto_a_kept_file_leaves_its_time_and_mode(tmp_path):
+    (tmp_path / "best").write_text("real")
+    before = (tmp_path / "best").stat()
+    code = """
+        import os, pathlib, shutil, torch
+        pathlib.Path("new").write_text("made up"), os.chmod("new", 0o400), os.utime("new", (5, 5))
+        shutil.copy2("new", "best")
+    """
+    run_on(code, "--dry-run", cwd=tmp_path)
+    kept, copy = (tmp_path / "best").stat(), (tmp_path / "best.dry-run").stat()
+    assert (kept.st_mtime_ns, kept.st_mode) == (before.st_mtime_ns, before.st_mode) and copy.st_mtime == 5
+
+
 LOADS = """
     import psutil, torch, safetensors.torch, torch.distributed.checkpoint as dcp
     from safetensors.torch import load_file

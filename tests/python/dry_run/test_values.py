@@ -107,6 +107,36 @@ def test_experts_are_loaded_evenly(rank, size):
 
 
 @on_every_rank
+def test_the_vendors_routing_counts_large_tokens(rank, size):
+    x, experts = large(4096, 512, dtype=torch.half), large(4096, 256).topk(2)[1].int()
+    options = {"expert_num": 256, "active_num": 8192}
+    counting = {"expert_tokens_num_type": 1, "expert_tokens_num_flag": True}
+    rows, places, counts, _ = torch_npu.npu_moe_init_routing_v2(x, experts, **options, **counting)
+    assert counts.tolist() == [32] * 256 and places.sort()[0].tolist() == list(range(8192))
+    assert torch_npu.npu_moe_re_routing(rows, counts.view(4, 64))[3].tolist() == [128] * 64
+    counts = torch_npu.npu_moe_init_routing_quant(x, experts, **options, expert_tokens_num_mode=2)[2]
+    assert counts.tolist() == [32] * 256
+    ordered = torch_npu.npu_moe_init_routing(x, torch.arange(8192).int().view(4096, 2).npu(), experts, 4096)[
+        2
+    ]
+    assert torch_npu.npu_moe_compute_expert_tokens(ordered, 256).tolist() == list(range(32, 8193, 32))
+
+
+@on_every_rank
+def test_a_step_copies_state_that_is_part_of_a_buffer(rank, size):
+    def peak_of_a_step(weights):
+        grad, *moments = (torch.zeros_like(weights) for _ in range(3))
+        torch.npu.reset_peak_memory_stats()
+        torch_npu.npu_apply_adam_w(
+            1, 1, 0.1, 0, 0.9, 0.9, 1e-8, grad, None, False, False, out=(weights, *moments)
+        )
+        return torch.npu.max_memory_allocated() - torch.npu.memory_allocated()
+
+    assert peak_of_a_step(large(1 << 24)) == 0
+    assert peak_of_a_step(large(2, 1 << 24)[1]) == pytest.approx(64 << 20, abs=2 << 20)
+
+
+@on_every_rank
 def test_what_a_card_keeps_of_attention_is_not_free(rank, size):
     def taken_outside():
         free, total = torch.npu.mem_get_info()

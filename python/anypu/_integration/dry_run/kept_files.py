@@ -46,6 +46,7 @@ def protect() -> None:
         **dict.fromkeys((os.rename, os.replace), _guard_move),
         **dict.fromkeys((os.remove, os.unlink, os.rmdir), _guard_removal),
         **dict.fromkeys((os.symlink, os.link), _guard_link),
+        **dict.fromkeys((os.utime, os.chmod, os.chown, os.setxattr), _guard_attributes),
     }
     guarded = {original: functools.wraps(original)(guard(original)) for original, guard in guards.items()}
     for original, function in guarded.items():
@@ -189,6 +190,18 @@ def _guard_descriptor(original: _Function) -> _Function:
 def _guard_truncation(original: _Function) -> _Function:
     def guarded(path: Any, length: int) -> None:
         _tell(os.fsdecode(path), "") if _has_old_contents(path) else original(path, length)
+
+    return guarded
+
+
+def _guard_attributes(original: _Function) -> _Function:
+    """A copy gets its original's time and mode last, and these must go where its contents went."""
+
+    def guarded(path: Any, *args: Any, **kwargs: Any) -> None:
+        folder = kwargs.get("dir_fd")
+        if _has_old_contents(path, folder) and os.access(os.fsdecode(path) + _SUFFIX, os.F_OK, dir_fd=folder):
+            path = _beside(path)
+        original(path, *args, **kwargs)
 
     return guarded
 

@@ -2,7 +2,9 @@ import inspect
 from typing import Any
 
 import torch
-from torch.amp.grad_scaler import OptState
+
+# A scaler that was pickled on a card names the second by this module.
+from torch.amp.grad_scaler import OptState, _refresh_per_optimizer_state  # noqa: F401
 
 from anypu._native import C
 
