@@ -287,8 +287,11 @@ def test_another_series_of_triton_is_left_alone_and_its_launches_say_so():
         triton.__version__ = "3.3.0"
         anypu.npu.enable()
         assert "ascend" not in triton.backends.backends
-        with pytest.raises(RuntimeError, match="it takes NumPy and triton 3.7, and this is 3.3.0"):
-            tl.sigmoid[(1,)](torch.ones(1, device="npu"))
+        tuned = triton.autotune([triton.Config({}, warps) for warps in (1, 2)], [])(tl.sigmoid)
+        assert callable(tuned.do_bench)
+        for kernel in (tl.sigmoid, tuned):
+            with pytest.raises(RuntimeError, match="it takes NumPy and triton 3.7, and this is 3.3.0"):
+                kernel[(1,)](torch.ones(1, device="npu"))
     """
     run_plain(code)
 

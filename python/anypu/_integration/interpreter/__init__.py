@@ -7,6 +7,7 @@ operator reaches Triton's type rules with a builder that computes in NumPy.
 import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 from types import ModuleType
 from typing import Any
@@ -60,11 +61,27 @@ def _explain_launches(kernel_class: Any, version: str) -> None:
     kernel_class.run = run
 
 
+def _define_without_a_driver(tuner_class: Any) -> None:
+    """An old `autotune` asks a driver for its timer at once, so a module of kernels could not load."""
+    original = tuner_class.__init__
+
+    @functools.wraps(original)
+    def initialize(self: Any, *args: Any, do_bench: Any = None, **kwargs: Any) -> None:
+        original(
+            self, *args, do_bench=do_bench or importlib.import_module("triton.testing").do_bench, **kwargs
+        )
+
+    if "do_bench" in inspect.signature(original).parameters:
+        tuner_class.__init__ = initialize
+
+
 def attach(triton: Any) -> None:
     if "ascend" in triton.backends.backends:
         return
     if not triton.__version__.startswith(f"{SERIES}.") or importlib.util.find_spec("numpy") is None:
-        _explain_launches(triton.JITFunction, triton.__version__)
+        for kernel_class in (triton.JITFunction, triton.runtime.Autotuner):
+            _explain_launches(kernel_class, triton.__version__)
+        _define_without_a_driver(triton.runtime.Autotuner)
         return
     _load("driver").register()
     triton.language.extra.cann = sys.modules["triton.language.extra.cann"] = _load("cann")
