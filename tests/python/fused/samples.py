@@ -36,7 +36,8 @@ class Sample(NamedTuple):
         return operator_of(self.overload.name)
 
     def on_npu(self):
-        return on_npu(self.arguments) | {name: self.arguments[name] for name in self.overload.on_host}
+        on_host = self.arguments.keys() & self.overload.on_host
+        return on_npu(self.arguments) | {name: self.arguments[name] for name in on_host}
 
     def outcome(self, arguments, operator=None):
         """The tensors that a call returns and changes, and the gradients of its arguments."""
@@ -61,6 +62,9 @@ def with_values(value):
 
 
 def with_gradients(overload, arguments):
+    # No operator has a gradient through a paged cache.
+    if arguments.get("block_table") is not None:
+        return arguments
     towards = re.findall(r"\w+", (overload.gradient or "").rpartition("->")[2])
     if overload.is_composed and not overload.written:
         towards = ["input"]

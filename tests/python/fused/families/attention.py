@@ -63,10 +63,14 @@ def written_by_hand():
     given |= {name: torch.rand(2, 4, 6, 8) + 3 for name in ("softmax_max", "softmax_sum")}
     given |= {"head_num": 4, "input_layout": "SBH", "pse": r(1, 4, 6, 6), "sink": r(4)}
     yield "npu_fusion_attention_grad", given
-    yield "npu_fusion_attention_v3", heads | {"head_num": 4, "input_layout": "BSND", "sink": r(4)} | causal
-    given = given | heads | {"dy": r(2, 6, 4, 8), "attention_in": r(2, 6, 4, 8), "input_layout": "BSND"}
+
+    def other_heads():
+        return {name: r(tensor.shape) for name, tensor in heads.items()} | {"input_layout": "BSND"}
+
+    yield "npu_fusion_attention_v3", other_heads() | {"head_num": 4, "sink": r(4)} | causal
+    given = given | other_heads() | {"dy": r(2, 6, 4, 8), "attention_in": r(2, 6, 4, 8)}
     yield "npu_fusion_attention_grad", given
-    yield "npu_fusion_attention_grad_v3", given | {"pse": r(2, 1, 6, 6)}
+    yield "npu_fusion_attention_grad_v3", given | {"pse": r(2, 4, 6, 6)}
 
     paged = {"query": r(4, 4, 8), "key": r(4, 8, 16), "value": r(4, 8, 16), "input_layout": "TND"}
     paged |= {"block_table": torch.tensor([[2, 0], [1, -1]]).int(), "block_size": 8}

@@ -43,6 +43,25 @@ def loss_arguments(make, sparse, heads=2, width=8, picked=2):
     )
 
 
+def calls_with_gradients(r):
+    def places():
+        return {"sparse_indices": torch.tensor([[[[0, 2]]] * 3]).int()}
+
+    def attended():
+        given = {"query": r(1, 3, 2, 8), "key": r(1, 4, 1, 8), "value": r(1, 4, 1, 8)}
+        return given | places() | {"scale_value": 0.5, "sparse_block_size": 1, "attention_mode": 2}
+
+    def scored():
+        return {"query": r(1, 3, 2, 8), "key": r(1, 4, 1, 8), "weights": r(1, 3, 2)}
+
+    yield "npu_sparse_flash_attention", attended() | {"return_softmax_lse": True}
+    results = {name: torch.rand(1, 1, 3, 2) + 3 for name in ("softmax_max", "softmax_sum")}
+    results |= {"d_out": r(1, 3, 2, 8), "out": r(1, 3, 2, 8)}
+    yield "npu_sparse_flash_attention_grad", attended() | results
+    yield "npu_lightning_indexer", scored() | {"sparse_count": 2, "return_value": True}
+    yield "npu_lightning_indexer_grad", scored() | places() | {"dy": r(1, 3, 2)}
+
+
 def written_by_hand():
     def r(*shape, dtype=torch.float16):
         return torch.randn(shape).to(dtype)
@@ -93,6 +112,7 @@ def written_by_hand():
     picked = {"sparse_indices": torch.tensor([[[0, 2]]] * 3).int(), "scale_value": 0.5, "attention_mode": 2}
     given = {"query": r(3, 2, 8), "key": r(3, 4, 1, 8), "value": r(3, 4, 1, 8)}
     yield "npu_sparse_flash_attention", given | picked | paged("kv")
+    yield from calls_with_gradients(r)
     given = {"query": r(3, 2, 192), "key": codes(3, 4, 1, 260), "value": codes(3, 4, 1, 128)}
     yield (
         "npu_kv_quant_sparse_flash_attention",
@@ -124,7 +144,21 @@ def attend(width=512, heads=2):
     )
 
 
+def index_backward(picked):
+    given = ones(1, 1, 8, 128), ones(1, 2, 1, 128), ones(1, 1, picked), ones(1, 1, picked, dtype=i32)
+    return ops.npu_lightning_indexer_grad(*given, ones(1, 1, 8))
+
+
+def attend_backward(run):
+    query, key, statistics = ones(1, 1, 2, 512), ones(1, 2, 1, 512), ones(2, 1, 1, 1, 2, dtype=torch.float)
+    return ops.npu_sparse_flash_attention_grad(
+        query, key, key, numbers([[[[0]]]], i32), query, query, *statistics, 1.0, run
+    )
+
+
 CASES = {
+    "npu_lightning_indexer_grad sizes": vary(index_backward, "picked", 1024, 2048),
+    "npu_sparse_flash_attention_grad sizes": vary(attend_backward, "run", 2, 1),
     "npu_dense_lightning_indexer_softmax_lse sizes": with_value(
         lambda heads: ops.npu_dense_lightning_indexer_softmax_lse(**index_arguments(ones, heads)), 4, 8
     ),

@@ -5,7 +5,6 @@ from fused.calls import GROUP, bf16, f16, f32, i32, i64, numbers, ones, ops, pai
 OPTIONS = {
     "npu::dropout_with_byte_mask": {"p": 0.5, "train": False},
     "npu::batch_norm_reduce": {"eps": 1e-5},
-    "npu::batch_norm_gather_stats_update": {"momentum": 0.1, "eps": 50.0},
     "npu::npu_renorm_backward": {"p": 2.0, "dim": 0, "maxnorm": 1.0},
 }
 SIZES = {
@@ -36,6 +35,11 @@ SPLITS = {
 
 
 def written_by_hand():
+    # The sums must be those of real values, or the variance may be negative.
+    values = torch.randn(2, 3, 4)
+    sums = {"mean": values.sum(1), "invstd": values.square().sum(1), "counts": torch.tensor([3.0, 3.0])}
+    running = {"running_mean": torch.zeros(4), "running_var": torch.ones(4), "momentum": 0.1, "eps": 1e-5}
+    yield "batch_norm_gather_stats_update", {"input": values[0].clone()} | sums | running
     factors = {"input": torch.randn(3, 4, 16), "weight": torch.randn(4, 16, 32)}
     yield "npu_transpose_batchmatmul", factors | {"perm_x1": [1, 0, 2], "batch_split_factor": 2}
     r = torch.randn
