@@ -140,8 +140,8 @@ const Define<NpuLightningIndexerGrad> kIndexerGrad({
           picked_keys(batch_to_differentiate(a), a.sparse_indices.sym_size(-1), at::kInt).shape;
       c10::SymDimVector without = with_head;
       without.erase(without.end() - 2);
-      expect_shape("sparse_indices", a.sparse_indices, {with_head, without});
-      expect_shape("dy", a.dy, {with_head, without});
+      vendor_ops::expect_shape("sparse_indices", a.sparse_indices, {with_head, without});
+      vendor_ops::expect_shape("dy", a.dy, {with_head, without});
       return {Output::like(a.query), Output::like(a.key), Output::like(a.weights)};
     },
     .compute = differentiate_scores,

@@ -159,8 +159,8 @@ const Define<NpuSparseFlashAttentionGrad> kSparseAttentionGrad({
     .prepare = [](const auto& a) -> Outputs {
       const Output statistic = sparse_statistic(unpaged_batch(a), a);
       ANYPU_EXPECT(a.softmax_max.sym_numel() > 0, "the forward call needs return_softmax_lse=True");
-      expect_shape("softmax_max", a.softmax_max, {statistic.shape});
-      expect_shape("softmax_sum", a.softmax_sum, {statistic.shape});
+      vendor_ops::expect_shape("softmax_max", a.softmax_max, {statistic.shape});
+      vendor_ops::expect_shape("softmax_sum", a.softmax_sum, {statistic.shape});
       const auto like_or_empty = [&](const Tensor& rope) {
         return rope.defined() ? Output::like(rope) : Output::tensor({0}, a.query.scalar_type());
       };
