@@ -28,6 +28,7 @@ TENSOR = "--tensor-model-parallel-size 2 --sequence-parallel"
 PIPELINE = "--pipeline-model-parallel-size 2"
 RING = "--context-parallel-size 2 --context-parallel-algo megatron_cp_algo --use-fused-ring-attention-update"
 BY_EXPERT = "--expert-model-parallel-size 2 --moe-grouped-gemm"
+SWAPPED = "--use-distributed-optimizer --swap-optimizer"
 
 
 @pytest.fixture(scope="module", params=["mindspeed", "llm"])
@@ -62,6 +63,7 @@ def pretrain(request, checkout, tmp_path_factory):
         pytest.param("", 4, f"{TENSOR} {PIPELINE}", ["npu_fusion_attention", "send"], id="tensor-pipeline"),
         pytest.param("", 2, RING, ["npu_fusion_attention", "npu_ring_attention_update"], id="ring"),
         pytest.param(EXPERTS, 2, f"{BY_EXPERT} --use-distributed-optimizer", ["npu_gmm"], id="experts"),
+        pytest.param("", 2, SWAPPED, ["npu_apply_fused_adamw_v2"], id="swapped-optimizer"),
     ],
 )
 def test_the_losses_of_one_rank(pretrain, model, ranks, options, expect):

@@ -80,6 +80,15 @@ def _add_grouped_products(x: Tensor, weight: Tensor, group_list: Tensor, grad: T
     _npu.npu_grouped_matmul_add_(grad, x, weight, group_list)
 
 
+def _step_adam_w(
+    weight: Tensor, grad: Tensor, m: Tensor, v: Tensor, most: Tensor, step: Tensor, *rest: Any
+) -> None:
+    names = ("lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "maximize")
+    options = dict(zip(names, rest, strict=True))
+    maxima = [most] if options["amsgrad"] else []
+    torch._fused_adamw_([weight], [grad.to(weight.dtype)], [m], [v], maxima, [step], **options)
+
+
 _GROUPED: dict[str, Callable[..., Any]] = {
     "npu_gmm": _grouped_product,
     "npu_gmm_backward": _both_gradients,
@@ -92,6 +101,7 @@ _EXTENSIONS: dict[str, dict[str, Callable[..., Any]]] = {
     },
     "grouped_matmul": _GROUPED,
     "grouped_matmul_v2": _GROUPED,
+    "npu_apply_fused_adamw_v2": {"npu_apply_fused_adamw_v2": _step_adam_w},
     "npu_groupmatmul_add_fp32": {"npu_groupmatmul_add_fp32": _add_grouped_products},
     "npu_matmul_add_fp32": {"npu_matmul_add_fp32": torch.ops.atb._npu_matmul_add_fp32},
     "npu_moe_token_permute": {"npu_moe_token_permute": _npu.npu_moe_token_permute},

@@ -65,6 +65,21 @@ def test_mindspeeds_grouped_products(as_list):
         assert_near(found, wanted)
 
 
+@pytest.mark.parametrize(("amsgrad", "dtype"), [(False, torch.bfloat16), (True, torch.float)])
+def test_mindspeeds_adam_w(amsgrad, dtype):
+    expected = torch.linspace(-1, 1, 6, dtype=torch.float64)
+    optimizer = torch.optim.AdamW([expected], 0.1, (0.8, 0.7), 1e-3, 0.2, amsgrad)
+    weight, *state = (x.float().npu() for x in (expected, *torch.zeros(3, 6)))
+    for step, scale in enumerate((4, 1, 0.5), 1):
+        expected.grad = torch.arange(6.0).double() * scale
+        optimizer.step()
+        given = weight, expected.grad.to(dtype).npu(), *state, torch.tensor(step).npu()
+        load("npu_apply_fused_adamw_v2").npu_apply_fused_adamw_v2(
+            *given, 0.1, 0.8, 0.7, 0.2, 1e-3, amsgrad, False
+        )
+    assert_near(weight, expected)
+
+
 def test_mindspeeds_attention_takes_its_arguments_in_its_own_order():
     wide = [torch.randn(1, 2, 4, 8, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     y = torch.nn.functional.scaled_dot_product_attention(*wide, is_causal=True, scale=0.5)
