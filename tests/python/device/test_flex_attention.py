@@ -65,6 +65,6 @@ def test_autocast_in_inference(backend):
     torch.testing.assert_close(output[:, :, 1:].cpu().double(), expected, atol=0.05, rtol=0.05)
 
 
-def test_the_cpu_keeps_its_own_rule():
-    with pytest.raises(NotImplementedError, match="CPU"):
-        flex_attention(*(torch.ones(1, 1, 4, 16, requires_grad=True) for _ in range(3)))
+def test_other_devices_are_still_refused():
+    with pytest.raises(ValueError, match="only supported on"):
+        flex_attention(*torch.ones(3, 1, 1, 4, 16, device="meta"))
