@@ -73,5 +73,12 @@ const Define<NpuDtypeCast> kDtypeCast({.contract = "input: any as input_dtype, d
                                        .facts = cast_facts,
                                        .compose = cast_dtype});
 
+// MindSpeed names it as it is imported.
+const Define<PrivateNpuDtypeCast> kPlainCast({
+    .compose = [](const auto& a) -> Tensors {
+      return {a.input.to(torch_dtype(a.dtype, "dtype"), /*non_blocking=*/false, /*copy=*/true)};
+    },
+});
+
 }  // namespace
 }  // namespace anypu::vendor_ops

@@ -144,6 +144,7 @@ def test_dtype_cast():
         assert y.dtype == torch.bfloat16 and y.equal(x.bfloat16())
     y.sum().backward()
     assert x.grad.equal(torch.ones_like(x))
+    assert torch.ops.npu._npu_dtype_cast(x, torch.half).equal(x.half())
 
 
 def test_dropout_with_byte_mask():

@@ -19,7 +19,8 @@ SIZES = {"npu::npu_convert_weight_to_int4pack": {"rows": 3}}
 
 def written_by_hand():
     r = torch.randn
-    yield "npu_dtype_cast", {"input": r(4, 8), "dtype": torch.float16}
+    for name in ("npu_dtype_cast", "_npu_dtype_cast"):
+        yield name, {"input": r(4, 8), "dtype": torch.float16}
 
     yield "anypu::cast_four_bits", {"input": r(4, 8), "dtype": e2m1}
 
