@@ -31,9 +31,11 @@ OUTCOMES = ["passed", "expected failure", "not on the CPU", "FAILED"]
 
 
 def run_case(index, most):
-    _, name, kind, check = CASES[index]
+    database, name, kind, check = CASES[index]
     expected = EXPECTED_FAILURES.get((name, kind)) or EXPECTED_FAILURES.get((name, "*"))
     expected = expected or (on_a_card() and DIFFERENT_ON_A_CARD.get((name, kind)))
+    # Those lists are for comparisons with the CPU. The one with float64 has its own exceptions.
+    expected = database != "precision" and expected
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     try:
