@@ -1,11 +1,13 @@
 """The changes to Dynamo and Inductor that no extension point allows."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from .patching import Patch
+from .recomputed_draws import REPEAT_DRAWS
 
 
 def _trace_stream_blocks(dynamo: ModuleType) -> None:
@@ -20,7 +22,18 @@ def _trace_stream_classes(dynamo: ModuleType) -> None:
     dynamo.variables.UserDefinedClassVariable._in_graph_classes().update({Event, Stream})
 
 
+def _add_backend_option(config: ModuleType) -> None:
+    config._config.update(importlib.import_module("anypu._integration.inductor_options")._config)
+
+
 DYNAMO_PATCHES = [
+    REPEAT_DRAWS,
+    Patch(
+        "torch._inductor.config",
+        "+npu_backend",
+        "The vendor adds an option that chooses among its code generators, which here is a hint.",
+        _add_backend_option,
+    ),
     Patch(
         "torch._dynamo",
         "trace_rules.torch_name_rule_map",

@@ -140,10 +140,16 @@ class _DeviceOperations(CpuDeviceOpOverrides):
 
 
 class _CppScheduling(CppScheduling):
+    @functools.cached_property
+    def _orders_work(self) -> bool:
+        """Whether the graph uses another stream, or a call without a device, such as an event's."""
+        scheduler: Any = self.scheduler
+        streams = getattr(scheduler, "node_to_stream", {}).values()
+        return any(streams) or any(node.is_extern() and not node.get_device() for node in scheduler.nodes)
+
     def ready_to_flush(self) -> bool:
-        """Inductor would gather loops into one kernel even across a change of stream."""
-        streams = getattr(self.scheduler, "node_to_stream", {}).values()
-        return any(streams) or super().ready_to_flush()
+        """Inductor would gather loops into one kernel even across those."""
+        return self._orders_work or super().ready_to_flush()
 
 
 class _TritonScheduling(TritonScheduling):

@@ -191,6 +191,18 @@ def complete_groups():
     return torch.distributed.group.WORLD.name() == "gloo"
 
 
+def repeat_draws():
+    from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+
+    draw = torch.ops.aten.rand_like.default
+    state, first = run_and_save_rng_state(draw, on_npu(4))
+    return run_with_rng_state(state, draw, on_npu(4)).equal(first)
+
+
+def add_backend_option():
+    return torch.compile(abs, options={"npu_backend": "mlir"})
+
+
 def trace_stream_blocks():
     def program(x, side):
         with torch.npu.stream(side):

@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -98,6 +99,40 @@ def test_compiled_dropout_follows_the_devices_seed():
 
 
 @pytest.mark.host_only("gpu/test_compile.py has the same for Triton")
+@pytest.mark.parametrize(
+    "options",
+    [{"backend": "aot_eager"}, {}, {"options": {"fallback_random": True, "npu_backend": "dvm"}}],
+    ids=["aot_eager", "inductor", "its own draws"],
+)
+def test_a_compiled_checkpoint_drops_the_same_elements_again(options):
+    def block(x):
+        return torch.nn.functional.dropout(x.exp(), 0.5).sin()
+
+    def program(x):
+        return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+
+    torch.compiler.reset()
+    compiled = torch.compile(program, fullgraph=True, **options)
+    inputs = [torch.zeros(256, device="npu:1", requires_grad=True) for _ in range(2)]
+    results = [compiled(x) for x in inputs]
+    before = torch.npu.get_rng_state(1)
+    sum(results).sum().backward()
+    assert torch.npu.get_rng_state(1).equal(before) and not results[0].equal(results[1])
+    for x, result in zip(inputs, results, strict=True):
+        torch.testing.assert_close(x.grad, (result != 0) * 2 * math.cos(2))
+
+
+@since("2.13", "events in code that Inductor generates")
+def test_inductor_queues_a_kernel_before_the_event_that_follows_it():
+    def program(x, y):
+        x = x * y
+        torch.npu.Event().record()
+        return x + y
+
+    x, y = torch.randn(2, 8, device="npu")
+    torch.testing.assert_close(torch.compile(program, fullgraph=True)(x, y), x * y + y)
+
+
 def test_inductor_with_one_compile_thread():
     uncached = float(random.SystemRandom().randrange(2, 2**24))
     with torch._inductor.config.patch(compile_threads=1):
