@@ -120,9 +120,9 @@ def _run_eagerly(graph: ModuleType, is_chosen: Callable[[Any], bool]) -> None:
 
 
 def _sum_halves_eagerly(graph: ModuleType) -> None:
-    from .inductor import would_round_at_each_step
+    from .inductor import would_lose_its_shape, would_round_at_each_step
 
-    _run_eagerly(graph, would_round_at_each_step)
+    _run_eagerly(graph, lambda node: would_round_at_each_step(node) or would_lose_its_shape(node))
 
 
 def _find_positions_eagerly(graph: ModuleType) -> None:

@@ -173,9 +173,17 @@ def would_round_at_each_step(node: torch.fx.Node) -> bool:
     return is_half and node.meta["val"].device.type == "npu" and _sums_in_place(node)
 
 
+def would_lose_its_shape(node: torch.fx.Node) -> bool:
+    """Inductor makes `empty` a loop of no steps, and gives that shape to a copy on another device."""
+    if getattr(node.target, "_opname", "") not in ("empty", "empty_strided"):
+        return False
+    return bool(node.graph.find_nodes(op="call_function", target=torch.ops.prims.device_put.default))
+
+
 def _mark_fallbacks(gm: torch.fx.GraphModule) -> None:
-    for node in filter(would_round_at_each_step, gm.graph.nodes) if C.npu.memory_is_on_host() else ():
-        node.meta["should_fallback"] = True
+    for node in gm.graph.nodes:
+        if would_lose_its_shape(node) or (C.npu.memory_is_on_host() and would_round_at_each_step(node)):
+            node.meta["should_fallback"] = True
 
 
 def cache_key() -> str:

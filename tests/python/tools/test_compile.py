@@ -133,6 +133,19 @@ def test_inductor_queues_a_kernel_before_the_event_that_follows_it():
     torch.testing.assert_close(torch.compile(program, fullgraph=True)(x, y), x * y + y)
 
 
+def test_an_empty_tensor_keeps_its_shape_when_it_changes_its_device():
+    def program():
+        made = (
+            torch.empty(2, 3).npu(),
+            torch.empty_permuted((2, 3), (1, 0)).npu(),
+            torch.empty(2, 3, device="npu").cpu(),
+        )
+        return [each.uniform_(1, 2) for each in made]
+
+    for result in torch.compile(program, fullgraph=True)():
+        assert result.shape == (2, 3) and result.ge(1).all()
+
+
 def test_inductor_with_one_compile_thread():
     uncached = float(random.SystemRandom().randrange(2, 2**24))
     with torch._inductor.config.patch(compile_threads=1):
