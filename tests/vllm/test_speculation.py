@@ -20,6 +20,8 @@ def test_drafts_are_accepted_and_rejected(tmp_path):
         engine=engine,
         new_tokens=24,
         scenario=count_drafts,
+        # docs/vllm.md explains this report.
+        options=["--allow", "race@vllm/v1/worker/gpu/buffer_utils.py"],
         expect=["npu_fused_infer_attention_score"],
     )
     assert_agrees(run, reference)
