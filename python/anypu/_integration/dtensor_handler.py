@@ -75,6 +75,10 @@ def _gathered(part: torch.Tensor, placement: Any, ranks: int) -> torch.Tensor:
 
 
 def run(overload: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # A strategy is the program's own, and takes this one's place.
+    if operator in DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs:
+        del DTensor._op_dispatcher._custom_op_handlers[operator]
+        return operator(*args, **kwargs)
     given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
     mesh = next(each for each in tree_leaves(given) if isinstance(each, DTensor)).device_mesh
     if overload.communicates and (mesh.ndim, mesh.size()) != (1, given["world_size"]):

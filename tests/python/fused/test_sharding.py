@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fused import families
 from fused.samples import SAMPLES
-from support import since
+from support import run_on, since
 
 # test_sharding_on_ranks.py has those that communicate.
 RULED = [sample for sample in SAMPLES if sample.overload.can_be_split and not sample.overload.communicates]
@@ -86,6 +86,24 @@ def test_state_that_is_updated_is_never_redistributed(mesh):
     assert step(2, Shard(0)).to_local().lt(1).all()
     with pytest.raises(RuntimeError, match="out placed as they are"):
         step(4, Partial())
+
+
+def test_a_programs_own_rule_replaces_a_handler():
+    code = """
+        import torch, torch.distributed as dist
+        from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
+        from torch.distributed.tensor.experimental import register_sharding
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+
+        @register_sharding(torch.ops.npu.npu_fusion_attention.default)
+        def only_split(*arguments):
+            return [([Shard(0)] * 3 + [Replicate()] + [None] * 3, [Shard(0)] * 3 + [None] * 2)]
+
+        x = DTensor.from_local(torch.ones(2, 3, 8).npu(), DeviceMesh("npu", [0, 1]))
+        assert torch.ops.npu.npu_fusion_attention(x, x, x, 2, "BSH")[0].placements == (Shard(0),)
+    """
+    run_on(code)
 
 
 def test_gradients_stay_sharded(mesh):
