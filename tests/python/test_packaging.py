@@ -1,7 +1,7 @@
 """The wheel's metadata, the action and the build's checks. tests/install has the tests that compile."""
 
 import email
-import importlib.util
+import importlib.metadata
 import os
 import shutil
 import sys
@@ -71,7 +71,8 @@ class Job:
         run(sys.executable, "-m", "venv", "--without-pip", venv := folder / "a $venv")
         self.python = venv / "bin/python"
         [self.packages] = venv.glob("lib/python3.*/site-packages")
-        (self.packages / "pip").symlink_to(Path(importlib.util.find_spec("pip").origin).parent)
+        # Asking the import system for pip would break this process's later import of setuptools.
+        (self.packages / "pip").symlink_to(importlib.metadata.distribution("pip").locate_file("pip"))
 
     def step(self, index, outputs=(), status=0):
         step = ACTION["runs"]["steps"][index]
