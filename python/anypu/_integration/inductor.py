@@ -177,7 +177,8 @@ def would_lose_its_shape(node: torch.fx.Node) -> bool:
     """Inductor makes `empty` a loop of no steps, and gives that shape to a copy on another device."""
     if getattr(node.target, "_opname", "") not in ("empty", "empty_strided"):
         return False
-    return bool(node.graph.find_nodes(op="call_function", target=torch.ops.prims.device_put.default))
+    values = (each.meta.get("val") for each in node.graph.nodes)
+    return any(isinstance(each, torch.Tensor) and each.device != node.meta["val"].device for each in values)
 
 
 def _mark_fallbacks(gm: torch.fx.GraphModule) -> None:

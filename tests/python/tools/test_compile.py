@@ -146,6 +146,16 @@ def test_an_empty_tensor_keeps_its_shape_when_it_changes_its_device():
         assert result.shape == (2, 3) and result.ge(1).all()
 
 
+@pytest.mark.parametrize(("source", "target"), [("cpu", "npu"), ("npu", "cpu")])
+def test_an_empty_tensor_can_be_copied_to_another_device(source, target):
+    def program(x, y):
+        return x.copy_(torch.empty(2, 3, device=source)), y + 1
+
+    x, y = torch.ones(2, 3, device=target), torch.ones(2, device="npu")
+    copied, added = torch.compile(program, fullgraph=True)(x, y)
+    assert copied.shape == (2, 3) and added.tolist() == [2, 2]
+
+
 def test_inductor_with_one_compile_thread():
     uncached = float(random.SystemRandom().randrange(2, 2**24))
     with torch._inductor.config.patch(compile_threads=1):

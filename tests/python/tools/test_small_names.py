@@ -156,13 +156,16 @@ def test_formats_are_given_at_creation_and_in_place():
     assert torch_npu.get_npu_format(x) == torch_npu.Format.ND
 
 
-def test_tracers_follow_a_cast_of_format():
+@pytest.mark.parametrize("cast", [torch_npu.npu_format_cast, torch_npu.npu_format_cast_])
+@pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, torch.compile])
+def test_a_traced_cast_keeps_its_format(trace, cast):
     def relabel(x):
-        return torch_npu.npu_format_cast(x + 1, 2)
+        return cast(x + 1, 2)
 
-    for traced in (torch.fx.symbolic_trace(relabel), torch.compile(relabel, backend="eager", fullgraph=True)):
-        result = traced(torch.ones(2, 2, 2, 2, device="npu"))
-        assert result.eq(2).all() and torch_npu.get_npu_format(result) == torch_npu.Format.ND
+    x = torch.ones(2, 2, 2, 2, device="npu")
+    assert torch_npu.get_npu_format(x + 1) != torch_npu.Format.ND
+    result = trace(relabel)(x)
+    assert result.eq(2).all() and torch_npu.get_npu_format(result) == torch_npu.Format.ND
 
 
 def test_the_profiler_takes_every_choice_that_it_offers():

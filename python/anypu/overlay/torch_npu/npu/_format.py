@@ -46,8 +46,8 @@ def npu_format_cast(
     input_dtype: torch.dtype | int | None = None,
 ) -> torch.Tensor:
     """Casts to a format, or to that of another tensor. Between base formats, it relabels the tensor."""
-    # A tracer can follow only the operator.
-    if torch.compiler.is_compiling() or isinstance(self, torch.fx.Proxy):
+    # `torch.fx` can follow only the operator. Dynamo is left to break its graph: Inductor drops formats.
+    if isinstance(self, torch.fx.Proxy):
         dtypes = {"customize_dtype": customize_dtype, "input_dtype": input_dtype}
         return torch.ops.npu.npu_format_cast(self, acl_format, **dtypes)
     code = get_npu_format(acl_format) if isinstance(acl_format, torch.Tensor) else acl_format
@@ -62,6 +62,9 @@ def npu_format_cast_(
     input_dtype: torch.dtype | int | None = None,
 ) -> torch.Tensor:
     """Casts in place. Given a tensor, it copies that tensor's values and keeps its own format."""
+    if isinstance(self, torch.fx.Proxy):
+        dtypes = {"customize_dtype": customize_dtype, "input_dtype": input_dtype}
+        return torch.ops.npu.npu_format_cast_(self, acl_format, **dtypes)
     if isinstance(acl_format, torch.Tensor):
         return self.copy_(acl_format)
     C.npu.cast_format_in_place(self, acl_format, _tile_bits(customize_dtype, input_dtype))
