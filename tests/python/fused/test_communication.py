@@ -260,9 +260,15 @@ def test_dispatch_quantizes_to_float8_on_a_950(tmp_path):
 
 @on_every_rank
 def test_a_wrong_expert_on_one_rank_fails_both(rank, size):
-    group = dist.new_group(backend="hccl")
+    group, hosts = dist.new_group(backend="hccl"), dist.new_group(backend="shm")
+    dist.all_reduce(ones(1), group=group)
+    torch.npu.synchronize()
     ids = torch.tensor([[0], [9 * rank]]).int().npu()
-    torch.ops.npu.npu_moe_distribute_dispatch_v2(ones(2, 32), ids, name_of(group), size, rank, 2)
+    # Rank 0 goes first, since a call of a group that has failed raises at once.
+    for turn in range(size):
+        if turn == rank:
+            torch.ops.npu.npu_moe_distribute_dispatch_v2(ones(2, 32), ids, name_of(group), size, rank, 2)
+        dist.all_reduce(torch.ones(1), group=hosts)
     with pytest.raises(RuntimeError, match="expert_ids holds 9"):
         torch.npu.synchronize()
 
